@@ -1,0 +1,1 @@
+"""Numba kernels for the CPU. Imported on first use, because importing Numba is slow."""

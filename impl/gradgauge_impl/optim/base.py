@@ -1,0 +1,182 @@
+"""What our optimizers share: batching, state in the compute dtype, and exact resuming."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, overload
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.optim.optimizer import Optimizer, ParamsT, StateDict
+
+from gradgauge_impl._arguments import check_floating
+from gradgauge_impl._backend import Backend, check_backend
+from gradgauge_impl._precision import compute_dtype
+from gradgauge_impl.optim.batch import Batch, Plan, State, same_order
+
+Group = dict[str, Any]
+
+
+class BatchedOptimizer(Optimizer, ABC):
+    """An elementwise optimizer with a portable and a fused form."""
+
+    def __init__(self, params: ParamsT, defaults: Group, backend: Backend) -> None:
+        check_backend(backend)
+        self._check_options(defaults)
+        self.backend = backend
+        self._plans: dict[int, Plan] = {}
+        super().__init__(params, defaults)
+
+    @abstractmethod
+    def _check_options(self, group: Group) -> None:
+        """Raise a ValueError that names a bad option."""
+
+    @abstractmethod
+    def _buffer_names(self, group: Group, dtype: torch.dtype) -> tuple[str, ...]:
+        """The state tensors that a step reads and writes."""
+
+    @abstractmethod
+    def _complete_state(self, param: Tensor, state: State, group: Group) -> None:
+        """Add whatever `state` lacks for a step with the group's options."""
+
+    @abstractmethod
+    def _import_state(self, state: State) -> None:
+        """Turn a copy of one parameter's saved state into live state, or raise a ValueError."""
+
+    @abstractmethod
+    def _update(self, batch: Batch, group: Group) -> None:
+        """Take one step."""
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Update every parameter that has a gradient. Returns what the closure returned."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._update_groups()
+        return loss
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            self._check_options(self.defaults | param_group)
+        super().add_param_group(param_group)
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Load a copy of the state, keeping the float32 that torch would cast to half."""
+        imported: dict[Tensor, State] = {}
+
+        def set_state_aside(_: Optimizer, saved: StateDict) -> StateDict:
+            imported.update(self._imported_states(saved))
+            return {**saved, "state": {}}
+
+        # As hooks, so that the user's own see the saved state before and the loaded one after.
+        with (
+            self.register_load_state_dict_pre_hook(set_state_aside),
+            self.register_load_state_dict_post_hook(
+                lambda _: self.state.update(imported), prepend=True
+            ),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "backend": self.backend}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._plans = {}
+        self.defaults.pop("differentiable", None)  # torch adds it; it is no option of ours.
+        for group in self.param_groups:
+            for name, default in self.defaults.items():
+                group.setdefault(name, default)
+
+    def _parameters(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    @_disable_dynamo
+    @torch.no_grad()
+    def _update_groups(self) -> None:
+        # Batch every group first, so that a refusal leaves no step half taken.
+        work = [(self._batches(i, group), group) for i, group in enumerate(self.param_groups)]
+        for batches, group in work:
+            for batch in batches:
+                self._update(batch, group)
+
+    def _batches(self, index: int, group: Group) -> list[Batch]:
+        params = group["params"]
+        grads = [param.grad for param in params]
+        if type(None) in map(type, grads):
+            params = [param for param in params if param.grad is not None]
+            grads = [param.grad for param in params]
+        states = [self.state[param] for param in params]
+        names = partial(self._buffer_names, group)
+
+        if index in self._plans:
+            batches = self._plans[index].batches_if_valid(params, grads, states, names)
+            if batches is not None:
+                return batches
+
+        for param, grad, state in zip(params, grads, states, strict=True):
+            _check_gradient(param, grad)
+            self._complete_state(param, state, group)
+            for name in names(param.dtype):
+                state[name] = _fitted(name, state[name], param)
+        plan = self._plans[index] = Plan(params, grads, states, names, self.backend)
+        return plan.batches(params, grads, states)
+
+    def _imported_states(self, saved: StateDict) -> Iterator[tuple[Tensor, State]]:
+        keys = [key for group in saved["param_groups"] for key in group["params"]]
+        params = self._parameters()
+        if len(keys) != len(params):
+            raise ValueError(
+                f"state_dict holds {len(keys)} parameters and the optimizer has {len(params)}"
+            )
+        for key, param in zip(keys, params, strict=True):
+            if state := dict(saved["state"].get(key, {})):
+                for name, value in state.items():
+                    if name != "step" and isinstance(value, Tensor):
+                        state[name] = _fitted(name, value.detach(), param).clone()
+                self._import_state(state)
+                yield param, state
+
+
+def zeros_like_state(param: Tensor) -> Tensor:
+    return torch.zeros_like(param, dtype=compute_dtype(param.dtype))
+
+
+def require_saved(state: State, *names: str) -> None:
+    if missing := [name for name in names if name not in state]:
+        raise ValueError(f"state_dict lacks {missing}; it was saved by another kind of optimizer")
+
+
+def _check_gradient(param: Tensor, grad: Tensor) -> None:
+    check_floating("a parameter", param)
+    if grad.layout != torch.strided:
+        raise SparseGradientError("sparse gradients are not supported")
+    if grad.shape != param.shape or grad.device != param.device:
+        raise ValueError(
+            f"a parameter of shape {tuple(param.shape)} on {param.device} has a gradient of "
+            f"shape {tuple(grad.shape)} on {grad.device}"
+        )
+
+
+def _fitted(name: str, buffer: Tensor, param: Tensor) -> Tensor:
+    """The buffer on the parameter's device, in its compute dtype and its memory order."""
+    if buffer.shape != param.shape:
+        raise ValueError(
+            f"state {name!r} has shape {tuple(buffer.shape)} but its parameter has "
+            f"{tuple(param.shape)}"
+        )
+    dtype = compute_dtype(param.dtype)
+    layout = torch.empty_like(param, device="meta")
+    if buffer.dtype == dtype and buffer.device == param.device and same_order(buffer, layout):
+        return buffer
+    return torch.empty_like(param, dtype=dtype).copy_(buffer)
+
+
+class SparseGradientError(ValueError, RuntimeError):
+    """Bad input, and the RuntimeError that code written for torch.optim catches."""

@@ -1,0 +1,145 @@
+"""Sorting a group's parameters into batches that one kernel or foreach call can update.
+
+Nothing is packed. A step works on the tensors that the parameters, gradients and state hold at
+that moment, so it cannot see stale data. Only the sorting is remembered, behind a guard.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gradgauge_impl._backend import Backend, use_fused
+
+State = dict[str, Any]
+BufferNames = Callable[[torch.dtype], tuple[str, ...]]
+
+
+class Kind(NamedTuple):
+    """What the parameters of a batch have in common."""
+
+    device: torch.device
+    dtype: torch.dtype
+    fused: bool
+    # Whether weight, gradient and state lie in memory without gaps and in the same order.
+    aligned: bool
+    # Parameters that share memory take turns, in separate batches.
+    turn: int
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    kind: Kind
+    params: list[Tensor]
+    grads: list[Tensor]
+    states: list[State]
+    buffers: dict[str, list[Tensor]]
+    # Where each tensor would start, and the last one end, if they were laid end to end.
+    offsets: NDArray[np.int64]
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.params, *self.grads, *chain.from_iterable(self.buffers.values())]
+
+
+class Plan:
+    """The batches of one group, valid while no tensor changes its shape, strides or type."""
+
+    def __init__(
+        self,
+        params: list[Tensor],
+        grads: list[Tensor],
+        states: list[State],
+        names: BufferNames,
+        backend: Backend,
+    ) -> None:
+        self._addresses = addresses(params)
+        members: defaultdict[Kind, list[int]] = defaultdict(list)
+        turns: Counter[int] = Counter()
+        for index, (param, grad, state) in enumerate(zip(params, grads, states, strict=True)):
+            fused = backend != "portable" and use_fused(backend, _kernel_obstacle(param, grad))
+            buffer = state[names(param.dtype)[0]]
+            aligned = fused and same_order(param, buffer) and same_order(grad, buffer)
+            address = self._addresses[index]
+            members[Kind(param.device, param.dtype, fused, aligned, turns[address])].append(index)
+            turns[address] += address != 0
+        self._members = {
+            kind: (indices, np.cumsum([0, *(params[i].numel() for i in indices)], dtype=np.int64))
+            for kind, indices in members.items()
+        }
+        self._names = [names(kind.dtype) for kind in members]
+        self._guards = [
+            _layout_guard(batch.tensors()) for batch in self.batches(params, grads, states)
+        ]
+
+    def batches(
+        self, params: list[Tensor], grads: list[Tensor], states: list[State]
+    ) -> list[Batch]:
+        batches = []
+        for names, (kind, (indices, offsets)) in zip(
+            self._names, self._members.items(), strict=True
+        ):
+            own_states = _take(states, indices)
+            buffers = {name: [state[name] for state in own_states] for name in names}
+            own_params, own_grads = _take(params, indices), _take(grads, indices)
+            batches.append(Batch(kind, own_params, own_grads, own_states, buffers, offsets))
+        return batches
+
+    def batches_if_valid(
+        self, params: list[Tensor], grads: list[Tensor], states: list[State], names: BufferNames
+    ) -> list[Batch] | None:
+        if addresses(params) != self._addresses:
+            return None
+        if [names(kind.dtype) for kind in self._members] != self._names:
+            return None
+        try:
+            batches = self.batches(params, grads, states)
+        except KeyError:  # The state was cleared.
+            return None
+        guarded = zip(self._guards, batches, strict=True)
+        return batches if all(guard(*batch.tensors()) for guard, batch in guarded) else None
+
+
+def addresses(tensors: Sequence[Tensor]) -> list[int]:
+    return list(map(Tensor.data_ptr, tensors))
+
+
+def same_order(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors of one shape keep their elements at the same offsets."""
+    axes = zip(first.shape, first.stride(), second.stride(), strict=True)
+    return all(size <= 1 or left == right for size, left, right in axes)
+
+
+def _take(items: list[Any], indices: list[int]) -> list[Any]:
+    return items if len(indices) == len(items) else [items[i] for i in indices]
+
+
+def _layout_guard(tensors: list[Tensor]) -> Callable[..., bool]:
+    """A test that tensors have the class, device, dtype, shape and strides that these have."""
+    # The check behind torch.compile's guards. In Python it would cost more than the kernel.
+    guards = torch._C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    return guards.check
+
+
+def _kernel_obstacle(param: Tensor, grad: Tensor) -> str | None:
+    if param.device.type != "cpu":
+        return f"the kernels run on the CPU and a parameter is on {param.device}"
+    if not {type(param), type(grad)} <= {Tensor, torch.nn.Parameter}:
+        return f"a parameter or its gradient is a tensor subclass ({type(param).__name__})"
+    if grad.dtype != param.dtype:
+        return f"a {param.dtype} parameter has a {grad.dtype} gradient"
+    if param.is_neg() or grad.is_neg():
+        return "a parameter or its gradient is a negated view"
+    if param.dtype == torch.float16:
+        from gradgauge_impl.kernels.elements import converts_float16
+
+        if not converts_float16():
+            return "this processor has no float16 conversion instructions"
+    return None
