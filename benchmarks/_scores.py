@@ -1,0 +1,33 @@
+"""Scores over classes, for top-k and the categorical routines."""
+
+from collections.abc import Callable
+
+import torch
+
+from gradgauge import Inputs
+
+from . import _real
+
+Maker = Callable[[torch.Generator], Inputs]
+
+
+def normal_scores(rows: int, classes: int, scores: str, labels: str | None = None) -> Maker:
+    """N(0, 2^2) under the name `scores`, and uniform class indices under the name `labels`."""
+
+    def make(generator: torch.Generator) -> Inputs:
+        inputs = {scores: 2 * torch.randn(rows, classes, generator=generator)}
+        if labels is not None:
+            inputs[labels] = torch.randint(classes, (rows,), generator=generator)
+        return inputs
+
+    return make
+
+
+def real_scores(scores: str, labels: str | None = None) -> Maker:
+    """distilgpt2's logits at 64 places in a text, and the tokens that followed."""
+
+    def make(_: torch.Generator) -> Inputs:
+        logits, tokens = _real.language_model_logits()
+        return {scores: logits} if labels is None else {scores: logits, labels: tokens}
+
+    return make

@@ -1,0 +1,127 @@
+"""Conjugate gradient on the damped Fisher matrix."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradgauge import Bound, Check, Evaluation, FunctionRoutine, Variant, Workload, grade
+
+from ._samples import Maker, cartpole, linear_system, synthetic
+from ._variants import EVERY_WIDTH, ours_and_published
+
+WELL_CONDITIONED = 1e2
+ITERATE_BOUND = Bound(norm=1e-5)
+
+
+class Solution(NamedTuple):
+    x: Tensor
+    fisher: Tensor
+
+
+def krylov_minimiser(matrix: Tensor, b: Tensor, start: Tensor, steps: int) -> Tensor:
+    """The iterate by its definition: the best point in start + span(r, A r, A^2 r, ...)."""
+    residual = b - matrix @ start
+    basis, vector = b.new_zeros(0, len(b)), residual
+    for _ in range(min(steps, len(b))):
+        if not vector.any():
+            break
+        vector = vector / vector.abs().max()
+        for _ in range(2):
+            vector = vector - (basis @ vector) @ basis
+        if vector.norm() < 1e-15:
+            break
+        vector = vector / vector.norm()
+        vector = vector - (basis @ vector) @ basis
+        basis = torch.cat([basis, vector[None] / vector.norm()])
+        vector = matrix @ basis[-1]
+    weights: Tensor = torch.linalg.solve(basis @ matrix @ basis.T, basis @ residual)
+    return start + weights @ basis
+
+
+def damped_fisher(grad_logp: Tensor, damping: float, divisor: int = 1) -> Tensor:
+    identity = torch.eye(grad_logp.shape[1], dtype=grad_logp.dtype)
+    return grad_logp.T @ grad_logp / divisor + damping * identity
+
+
+def oracle(
+    grad_logp: Tensor, b: Tensor, x0: Tensor | None = None, nsteps: int = 10, damping: float = 0.1
+) -> Solution:
+    fisher = damped_fisher(grad_logp, damping)
+    return Solution(krylov_minimiser(fisher, b, 0 * b if x0 is None else x0, nsteps), fisher)
+
+
+def textbook(
+    grad_logp: Tensor, b: Tensor, x0: Tensor | None = None, nsteps: int = 10, damping: float = 0.1
+) -> Tensor:
+    """The published recurrence without its early stop. It lives here so that no commit moves it."""
+    x = torch.zeros_like(b) if x0 is None else x0
+    r = p = b - (grad_logp @ x) @ grad_logp - damping * x
+    for _ in range(nsteps):
+        q = (grad_logp @ p) @ grad_logp + damping * p
+        step = (r @ r / (p @ q)).nan_to_num(0, 0, 0)
+        x, next_r = x + step * p, r - step * q
+        r, p = next_r, next_r + (next_r @ next_r / (r @ r)).nan_to_num(0, 0, 0) * p
+    return x
+
+
+def condition_number(fisher: Tensor) -> float:
+    eigenvalues = torch.linalg.eigvalsh(fisher)
+    return float(eigenvalues[-1] / eigenvalues[0].clamp_min(0)) if len(fisher) else 1.0
+
+
+def judge(evaluation: Evaluation) -> Iterator[Check]:
+    x, (iterate, fisher) = evaluation.value, evaluation.expected
+    closeness = grade("x", x, iterate, ITERATE_BOUND)
+    if condition_number(fisher) <= WELL_CONDITIONED or not math.isfinite(x.double().norm()):
+        yield closeness
+        return
+
+    # Iterates of an ill-conditioned system part ways in any precision, so judge where they lead.
+    b, dtype = evaluation.inputs["b"], evaluation.dtype
+    narrow = {name: tensor.to(dtype) for name, tensor in evaluation.inputs.items()}
+    reached, yardstick, best = (
+        float(0.5 * point @ fisher @ point - b @ point)
+        for point in (x.double(), textbook(**narrow, **evaluation.options).double(), iterate)
+    )
+    # A yardstick that broke down excuses nothing: the objective must still fall.
+    yardstick = min(yardstick, 0.0) if math.isfinite(yardstick) else 0.0
+    blur = torch.finfo(dtype).eps / 2 * iterate.abs()
+    rounding = float((fisher @ iterate - b).abs() @ blur + blur @ fisher.abs() @ blur)
+    allowed = 1e-3 * abs(best) + rounding
+    yield Check(
+        "objective",
+        max(reached - max(yardstick, best), 0) / allowed
+        if allowed
+        else float(reached > 0) * math.inf,
+        f"is {reached:.6g}; published reaches {yardstick:.6g}, exact arithmetic {best:.6g}",
+        error=closeness.error,
+        noise_floor=closeness.noise_floor,
+    )
+
+
+def one_product(grad_logp: Tensor, **_: Any) -> Tensor:
+    return torch.mv(grad_logp, grad_logp[0])
+
+
+def workloads(adapt: Callable[[Maker], Maker]) -> list[Workload]:
+    return [
+        Workload("2000x50", adapt(synthetic(2000, 50)), dtypes=EVERY_WIDTH),
+        Workload("5000x1000", adapt(synthetic(5000, 1000)), threaded=True, tier="standard"),
+        Workload("25000x1000", adapt(synthetic(25_000, 1000)), threaded=True, tier="large"),
+        Workload("cartpole", adapt(cartpole), tier="large"),
+    ]
+
+
+ONE_PRODUCT = Variant("torch_mv", one_product, role="reference")
+
+conjugate_gradient = FunctionRoutine(
+    name="conjugate_gradient",
+    oracle=oracle,
+    bound=None,
+    judge=judge,
+    variants=[*ours_and_published("conjugate_gradient"), ONE_PRODUCT],
+    workloads=workloads(linear_system),
+)

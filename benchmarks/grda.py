@@ -1,0 +1,48 @@
+"""gRDA."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgauge import OptimizerRoutine, Variant, Workload, stepwise
+
+from ._models import gpt2_small, many_small, random_parameters, resnet50
+from ._real import language_model_parameters
+from ._variants import EVERY_WIDTH, ours_and_published
+
+
+def rule(
+    weight: Tensor,
+    grad: Tensor,
+    state: dict[str, Any],
+    lr: float = 0.01,
+    c: float = 0.0,
+    mu: float = 0.7,
+) -> Tensor:
+    t = state["step"] = state.get("step", 0) + 1
+    accumulator: Tensor = state.get("accumulator", weight) - lr * grad
+    threshold = state.get("threshold", 0.0) + c * lr ** (0.5 + mu) * (t**mu - (t - 1) ** mu)
+    state.update(accumulator=accumulator, threshold=threshold)
+    return torch.nn.functional.softshrink(accumulator, threshold)
+
+
+def sgd(params: list[Tensor], lr: float, **_: float) -> torch.optim.SGD:
+    return torch.optim.SGD(params, lr, foreach=True)
+
+
+PRUNING = {"lr": 0.1, "c": 0.005, "mu": 0.6}
+
+grda = OptimizerRoutine(
+    name="grda",
+    oracle=stepwise(rule),
+    tolerance=1e-5,
+    carrier="accumulator",
+    variants=[*ours_and_published("GRDA", fused=True), Variant("torch_sgd", sgd, role="reference")],
+    workloads=[
+        Workload("resnet50", random_parameters(resnet50), PRUNING, EVERY_WIDTH, threaded=True),
+        Workload("1000x256", random_parameters(many_small), PRUNING),
+        Workload("gpt2", random_parameters(gpt2_small), PRUNING, tier="large"),
+        Workload("distilgpt2", language_model_parameters, PRUNING, tier="large"),
+    ],
+)

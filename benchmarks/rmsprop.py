@@ -1,0 +1,71 @@
+"""RMSprop."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgauge import OptimizerRoutine, Variant, Workload, stepwise
+
+from ._models import gpt2_small, many_small, random_parameters, resnet50
+from ._real import language_model_parameters
+from ._variants import EVERY_WIDTH, WITH_BFLOAT16, ours_and_published
+
+
+def rule(
+    weight: Tensor,
+    grad: Tensor,
+    state: dict[str, Any],
+    lr: float = 1e-2,
+    alpha: float = 0.99,
+    eps: float = 1e-8,
+    weight_decay: float = 0,
+    momentum: float = 0,
+    centered: bool = False,
+    maximize: bool = False,
+    master_weights: bool = False,
+) -> Tensor:
+    if master_weights:
+        weight = state.get("master_weight", weight)
+    g = (-grad if maximize else grad) + weight_decay * weight
+    if centered:
+        # Equal to E[g^2] - E[g]^2, which under a steady gradient cancels even in float64.
+        mean = state.get("grad_avg", 0.0)
+        before = state.get("variance", state.get("square_avg", 0.0) - mean**2)
+        spread = state["variance"] = alpha * (before + (1 - alpha) * (g - mean) ** 2)
+        state["grad_avg"] = mean + (1 - alpha) * (g - mean)
+    else:
+        spread = state["square_avg"] = alpha * state.get("square_avg", 0.0) + (1 - alpha) * g**2
+    direction: Tensor = g / (spread.sqrt() + eps)
+    if momentum > 0:
+        direction = state["momentum_buffer"] = (
+            momentum * state.get("momentum_buffer", 0.0) + direction
+        )
+    weight = weight - lr * direction
+    if master_weights:
+        state["master_weight"] = weight
+    return weight
+
+
+CENTERED = {"centered": True, "momentum": 0.9}
+RESNET50, GPT2, SMALL = map(random_parameters, (resnet50, gpt2_small, many_small))
+
+rmsprop = OptimizerRoutine(
+    name="rmsprop",
+    oracle=stepwise(rule),
+    tolerance=1e-5,
+    carrier="master_weight",
+    variants=[
+        *ours_and_published("FusedRMSprop", fused=True),
+        Variant("torch", torch.optim.RMSprop, {"foreach": False}),
+        Variant("torch_foreach", torch.optim.RMSprop, {"foreach": True}),
+    ],
+    workloads=[
+        Workload("resnet50", RESNET50, dtypes=EVERY_WIDTH, threaded=True),
+        Workload("resnet50_centered", RESNET50, CENTERED, WITH_BFLOAT16, tier="standard"),
+        Workload("1000x256", SMALL),
+        Workload("1000x256_centered", SMALL, CENTERED),
+        Workload("gpt2", GPT2, tier="large"),
+        Workload("distilgpt2", language_model_parameters, {"lr": 1e-4}, tier="large"),
+    ],
+)

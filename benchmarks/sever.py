@@ -1,0 +1,102 @@
+"""Sever."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradgauge import Bound, Check, Evaluation, FunctionRoutine, grade
+
+from ._variants import ours_and_published
+from .conjugate_gradient import ONE_PRODUCT, damped_fisher, krylov_minimiser, workloads
+
+RECALL_MARGIN = 0.02
+# Where the oracle's cosine to the clean direction reaches the first, a variant's must the second.
+ORACLE_COSINE, REQUIRED_COSINE = 0.995, 0.99
+
+
+class Filtered(NamedTuple):
+    direction: Tensor
+    kept: Tensor
+    clean_direction: Tensor
+
+
+def oracle(
+    loss_grad: Tensor,
+    grad_logp: Tensor,
+    outliers: Tensor,
+    rounds: int = 4,
+    fraction: float = 0.05,
+    nsteps: int = 10,
+    damping: float = 0.1,
+    normalize: bool = False,
+    refit: bool = True,
+) -> Filtered:
+    def solve(rows: Tensor, start: Tensor) -> Tensor:
+        fisher = damped_fisher(grad_logp[rows], damping, len(rows) if normalize else 1)
+        return krylov_minimiser(fisher, loss_grad[rows].mean(0), start, nsteps)
+
+    finite = loss_grad.isfinite().all(1) & grad_logp.isfinite().all(1)
+    kept, quota = finite.nonzero()[:, 0], round(len(grad_logp) * fraction)
+    x = clean = grad_logp.new_zeros(grad_logp.shape[1])
+    for _ in range(rounds):
+        x = solve(kept, x)
+        residuals = grad_logp[kept] * (grad_logp[kept] @ x)[:, None] - loss_grad[kept]
+        residuals -= residuals.mean(0)
+        residuals /= residuals.abs().max().clamp_min(1e-300)
+        top = torch.linalg.eigh(residuals.T @ residuals).eigenvectors[:, -1]
+        kept = kept[
+            (residuals @ top).abs().argsort(descending=True, stable=True)[quota:].sort().values
+        ]
+    if refit or rounds == 0:
+        x = solve(kept, x)
+    for _ in range(rounds + 1):  # As many steps as the filter's solves take together.
+        clean = solve((finite & ~outliers).nonzero()[:, 0], clean)
+    return Filtered(x, kept, clean)
+
+
+def cosine(first: Tensor, second: Tensor) -> float:
+    first, second = (v.double() / v.double().abs().max() for v in (first, second))
+    return float(first @ second / (first.norm() * second.norm()))
+
+
+def judge(evaluation: Evaluation) -> Iterator[Check]:
+    (direction, kept), expected = evaluation.value, evaluation.expected
+    outliers = evaluation.inputs["outliers"]
+    well_formed = len(kept) == len(expected.kept) and bool((kept.diff() > 0).all())
+    yield Check.that(
+        "kept", well_formed, f"has {len(kept)} rows, should have {len(expected.kept)}, ascending"
+    )
+
+    planted = max(int(outliers.sum()), 1)
+    recall, right = (1 - int(outliers[rows].sum()) / planted for rows in (kept, expected.kept))
+    yield Check(
+        "recall",
+        max(right - recall, 0) / RECALL_MARGIN,
+        f"is {recall:.3f}; the exact filter's is {right:.3f}",
+    )
+
+    # Once the outliers are gone the scores are close, and filters part on which good rows to drop.
+    # So the distance from the oracle's direction is reported, and the cosine judged.
+    distance = grade("direction", direction, expected.direction, Bound(norm=1.0))
+    mine, best = (cosine(d, expected.clean_direction) for d in (direction, expected.direction))
+    shortfall = max(1 - mine, 0) / (1 - REQUIRED_COSINE) if best >= ORACLE_COSINE else 0.0
+    yield Check(
+        "direction",
+        shortfall if direction.isfinite().all() else float("inf"),
+        f"has cosine {mine:.4f} to the clean one; the exact filter's has {best:.4f}",
+        error=distance.error,
+        noise_floor=(1 - ORACLE_COSINE**2) ** 0.5,
+    )
+
+
+sever = FunctionRoutine(
+    name="sever",
+    oracle=oracle,
+    bound=None,
+    judge=judge,
+    hidden=("outliers",),
+    variants=[*ours_and_published("sever"), ONE_PRODUCT],
+    workloads=workloads(lambda samples: samples),
+)

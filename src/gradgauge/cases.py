@@ -1,0 +1,123 @@
+"""From declarations and filters to the cases to measure."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from gradgauge.declarations.names import DTYPES
+from gradgauge.declarations.routine import Routine
+from gradgauge.declarations.suite import Suite
+from gradgauge.declarations.workload import Workload
+from gradgauge.errors import UsageError, unknown
+
+
+@dataclass(frozen=True)
+class Setting:
+    """All of a case but its variant."""
+
+    routine: str
+    workload: str
+    dtype: str
+    device: str
+    threads: int
+
+    def __str__(self) -> str:
+        threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
+        return f"{self.routine} {self.workload} {self.dtype} {self.device} {threads}"
+
+
+@dataclass(frozen=True)
+class Group:
+    """The cases that get the same inputs and are timed against each other."""
+
+    setting: Setting
+    variants: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Filters:
+    """Names may be shell patterns. Dtypes and threads replace the ones that are declared."""
+
+    routines: Sequence[str] = ()
+    variants: Sequence[str] = ()
+    workloads: Sequence[str] = ()
+    dtypes: Sequence[str] = ()
+    devices: Sequence[str] = ()
+    threads: Sequence[str] = ()
+    quick: bool = False
+
+
+def select(suite: Suite, filters: Filters) -> list[Group]:
+    """The groups that pass the filters. A filter that matches nothing is a UsageError."""
+    _require_matches("routine", filters.routines, suite.routines)
+    routines = [r for r in suite.routines.values() if _matches(r.name, filters.routines)]
+    _require_matches("variant", filters.variants, (v.name for r in routines for v in r.variants))
+    _require_matches("workload", filters.workloads, (w.name for r in routines for w in r.workloads))
+    for dtype in filters.dtypes:
+        if dtype not in DTYPES:
+            raise unknown("dtype", dtype, DTYPES)
+    groups = [group for routine in routines for group in _groups(routine, filters)]
+    if not groups:
+        raise UsageError("no case passes all these filters at once; `gradgauge list` shows them")
+    return groups
+
+
+def thread_count(text: str) -> int:
+    if text == "all":
+        affinity = getattr(os, "sched_getaffinity", None)
+        return len(affinity(0)) if affinity else os.cpu_count() or 1
+    if not text.isdecimal() or int(text) < 1:
+        raise UsageError(f"threads must be a whole number from 1, or 'all'; got {text!r}")
+    return int(text)
+
+
+def declared_combinations(workload: Workload) -> list[tuple[str, str]]:
+    """The dtypes and threads that the workload finds worth their time."""
+    combinations = [(dtype, "1") for dtype in workload.dtypes]
+    if workload.threaded:
+        combinations.insert(1, (workload.dtypes[0], "all"))
+    return combinations
+
+
+def _groups(routine: Routine, filters: Filters) -> Iterator[Group]:
+    for workload in routine.workloads:
+        if not _matches(workload.name, filters.workloads):
+            continue
+        if filters.quick and not filters.workloads and workload.tier != "quick":
+            continue
+        for device in dict.fromkeys(filters.devices or ["cpu"]):
+            variants = tuple(
+                variant.name
+                for variant in routine.variants
+                if _matches(variant.name, filters.variants)
+                and (device == "cpu" or not variant.cpu_only)
+            )
+            for dtype, threads in _combinations(workload, filters, device) if variants else ():
+                yield Group(Setting(routine.name, workload.name, dtype, device, threads), variants)
+
+
+def _combinations(workload: Workload, filters: Filters, device: str) -> list[tuple[str, int]]:
+    pairs = declared_combinations(workload)[: 1 if filters.quick else None]
+    if filters.dtypes:
+        pairs = [
+            pair
+            for dtype in filters.dtypes
+            for pair in [pair for pair in pairs if pair[0] == dtype] or [(dtype, "1")]
+        ]
+    if filters.threads:
+        pairs = [(dtype, threads) for dtype, _ in pairs for threads in filters.threads]
+    elif device != "cpu":
+        pairs = [(dtype, "1") for dtype, _ in pairs]
+    return list(dict.fromkeys((dtype, thread_count(threads)) for dtype, threads in pairs))
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return not patterns or any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _require_matches(kind: str, patterns: Sequence[str], names: Iterable[str]) -> None:
+    known = list(names)
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in known):
+            raise unknown(kind, pattern, known)

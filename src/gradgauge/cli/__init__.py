@@ -1,0 +1,40 @@
+"""The command line. It exits 0 if all is well, 1 if a subject is not, and 2 if it cannot tell."""
+
+import sys
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from gradgauge.cli.listing import list_cases
+from gradgauge.cli.output import errors
+from gradgauge.cli.run import run
+from gradgauge.errors import UsageError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command("run")(run)
+app.command("list")(list_cases)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"gradgauge {metadata.version('gradgauge')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _gradgauge(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Speed, memory and numerical accuracy of PyTorch optimizers and gradient routines."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="gradgauge")
+    except UsageError as error:
+        errors.print(f"gradgauge: {error}", soft_wrap=True)
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""What a suite declares: routines, their variants and their workloads."""

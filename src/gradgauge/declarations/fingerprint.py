@@ -1,0 +1,108 @@
+"""A hash of what defines a measurement: values and code, but not comments, docstrings or layout.
+
+Results with different fingerprints belong to different series.
+"""
+
+import ast
+import dataclasses
+import hashlib
+import inspect
+import linecache
+import sys
+from collections.abc import Iterator, Mapping
+from functools import cache, partial
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+# Code of these is described by the environment, not by the fingerprint.
+_LIBRARIES = {"torch", "numpy", "scipy", *sys.stdlib_module_names}
+
+
+def fingerprint(*parts: Any) -> str:
+    return hashlib.sha256("\0".join(_tokens(parts, set())).encode()).hexdigest()[:16]
+
+
+def _tokens(value: Any, seen: set[int]) -> Iterator[str]:
+    if isinstance(value, partial):
+        yield from _tokens((value.func, value.args, value.keywords), seen)
+    elif isinstance(value, Mapping):
+        yield from _tokens(sorted(value.items(), key=lambda item: repr(item[0])), seen)
+    elif isinstance(value, list | tuple):
+        yield f"[{len(value)}"
+        for item in value:
+            yield from _tokens(item, seen)
+    elif isinstance(value, set | frozenset):
+        yield from sorted(map(repr, value))
+    elif isinstance(value, torch.Tensor):
+        data = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+        yield f"{value.dtype}{tuple(value.shape)}{hashlib.sha256(data.data).hexdigest()}"
+    elif isinstance(value, FunctionType):
+        yield from _function_tokens(inspect.unwrap(value), seen)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        yield from _tokens(vars(value), seen)
+    elif value is None or isinstance(value, str | bytes | int | float | range | torch.dtype):
+        yield repr(value)
+    elif hasattr(value, "__wrapped__"):
+        yield from _tokens(value.__wrapped__, seen)
+    elif not isinstance(value, ModuleType):
+        yield getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def _function_tokens(function: FunctionType, seen: set[int]) -> Iterator[str]:
+    if id(function) in seen or _is_library(function.__module__):
+        yield function.__qualname__
+        return
+    seen.add(id(function))
+    code = function.__code__
+    source = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    definitions = _definitions(source).get(code.co_firstlineno, [])
+    if not definitions:  # Typed at a prompt.
+        yield code.co_code.hex()
+    scope = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
+    for name in code.co_varnames:
+        scope.pop(name, None)
+    yield from _tokens((function.__defaults__, function.__kwdefaults__), seen)
+    for definition in definitions:
+        yield ast.unparse(definition)
+        for node in ast.walk(definition):
+            yield from (
+                _tokens(_referent(node, scope), seen) if _names_something(node, scope) else ()
+            )
+
+
+def _names_something(node: ast.AST, scope: dict[str, Any]) -> bool:
+    if isinstance(node, ast.Attribute):
+        owner = _referent(node.value, scope) if _names_something(node.value, scope) else None
+        return isinstance(owner, ModuleType) and not _is_library(owner.__name__)
+    return isinstance(node, ast.Name) and node.id in scope and not node.id.startswith("__")
+
+
+def _referent(node: ast.AST, scope: dict[str, Any]) -> Any:
+    if isinstance(node, ast.Attribute):
+        return getattr(_referent(node.value, scope), node.attr, None)
+    assert isinstance(node, ast.Name)
+    return scope[node.id]
+
+
+def _is_library(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in _LIBRARIES
+
+
+@cache
+def _definitions(source: str) -> dict[int, list[ast.AST]]:
+    """A file's functions by first line, without docstrings and annotations."""
+    found: dict[int, list[ast.AST]] = {}
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+        elif isinstance(node, ast.Lambda):
+            found.setdefault(node.lineno, []).append(node)
+        elif isinstance(node, ast.FunctionDef):
+            node.returns = None
+            if ast.get_docstring(node) is not None:
+                node.body = node.body[1:] or [ast.Pass()]
+            first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
+            found.setdefault(first, []).append(node)
+    return found

@@ -1,0 +1,95 @@
+"""The three kinds of routine."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgauge.declarations.names import check_name, check_unique
+from gradgauge.declarations.variant import Variant
+from gradgauge.declarations.workload import Inputs, Workload
+from gradgauge.grading.bounds import Bound
+from gradgauge.grading.checks import Check
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routine:
+    """One job with one right answer."""
+
+    name: str
+    # Gives the right answer in float64 on the CPU, and shares no code with any variant.
+    oracle: Callable[..., Any]
+    variants: Sequence[Variant]
+    workloads: Sequence[Workload]
+
+    def __post_init__(self) -> None:
+        check_name("routine", self.name)
+        if not self.variants or not self.workloads:
+            raise ValueError(f"routine {self.name!r} needs a variant and a workload")
+        check_unique(f"variant of {self.name}", (variant.name for variant in self.variants))
+        check_unique(f"workload of {self.name}", (workload.name for workload in self.workloads))
+
+    def variant(self, name: str) -> Variant:
+        return {variant.name: variant for variant in self.variants}[name]
+
+    def workload(self, name: str) -> Workload:
+        return {workload.name: workload for workload in self.workloads}[name]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What a variant returned, for a routine's own checks. Tensors are on the CPU."""
+
+    inputs: Inputs  # As the oracle got them: rounded to `dtype`, then widened to float64.
+    options: Mapping[str, Any]
+    dtype: torch.dtype
+    value: Any
+    expected: Any  # What the oracle returned.
+
+
+@dataclass(frozen=True, kw_only=True)
+class FunctionRoutine(Routine):
+    """Variants and the oracle are called as `f(**inputs, **options)`.
+
+    The oracle is written in torch, and autograd supplies its gradients.
+    """
+
+    # For a result that is one tensor. Otherwise None, and `judge` gives the verdict.
+    bound: Bound | None
+    # The inputs to differentiate by. One call is then the forward and the backward pass.
+    gradients: tuple[str, ...] = ()
+    gradient_bound: Bound | None = None  # By default, `bound`.
+    judge: Callable[[Evaluation], Iterable[Check]] | None = None
+    # Inputs for the oracle's eyes alone, such as where the outliers were planted.
+    hidden: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.bound is None and self.judge is None:
+            raise ValueError(f"routine {self.name!r} needs a bound or a judge")
+        if self.gradients and self.bound is None and self.gradient_bound is None:
+            raise ValueError(f"routine {self.name!r} needs a bound for its gradients")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerRoutine(Routine):
+    """Variants and the oracle are called as `f(params, **options)` and return an optimizer."""
+
+    # For float32: the share of the update's norm that its error may take, beyond the rounding
+    # of the weights.
+    tolerance: float
+    # The oracle's state entry, if any, that holds the running weights in place of the parameter.
+    # Variants keep it in float32 or wider, so its rounding is the one that adds up.
+    carrier: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplerRoutine(Routine):
+    """Variants are called as `f(**inputs, **options)` and draw one class index for each row.
+
+    They use torch's global generator. The oracle returns each row's probabilities.
+    """
+
+    oracle: Callable[..., Tensor]

@@ -1,0 +1,139 @@
+"""Grading tensors against the oracle's."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gradgauge.grading.bounds import HALF_DTYPES, Bound, precision, rounding, unit_roundoff
+from gradgauge.grading.checks import Check
+
+
+def grade(
+    quantity: str, got: Tensor, want: Tensor, bound: Bound, *, scale: Tensor | float = 1.0
+) -> Check:
+    """Compare a result with the oracle's float64 one. Integer results must be equal."""
+    if got.shape != want.shape:
+        shapes = f"has shape {tuple(got.shape)}, should have {tuple(want.shape)}"
+        return Check(quantity, math.inf, shapes, error=math.inf)
+    if not got.is_floating_point():
+        return _grade_integers(quantity, got.cpu(), want)
+
+    magnitude = want.abs().nan_to_num_(0, 0, 0)
+    factor = precision(got.dtype)
+    slack = rounding(magnitude, got.dtype) if got.dtype in HALF_DTYPES else 0 * magnitude
+    if bound.norm:
+        limit = bound.norm * factor * l2(magnitude)
+        return grade_by_norm(quantity, [Piece("", got, want, slack)], limit, l2(magnitude))
+
+    allowed = (bound.relative * magnitude).clamp_min(bound.absolute * torch.as_tensor(scale))
+    allowed = allowed * factor + slack
+    distance = distances(got, want)
+    shares = (distance / allowed).masked_fill_(distance == 0, 0).nan_to_num_(math.inf, math.inf)
+    if not shares.numel():
+        return Check(quantity, 0.0, error=0.0)
+    return Check(
+        quantity,
+        float(shares.max()),
+        worst_element("", got, want, shares),
+        # An answer smaller than its own bound would make any relative error meaningless.
+        error=ratio(l2(distance), max(l2(magnitude), l2(allowed))),
+        noise_floor=unit_roundoff(got.dtype),
+        largest_error=float(distance.max()),
+        ulps=_ulps(distance, want, got.dtype),
+    )
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One tensor of a result, and how far each element may be off free of charge."""
+
+    name: str
+    got: Tensor
+    want: Tensor
+    slack: Tensor
+
+
+def grade_by_norm(quantity: str, pieces: Iterable[Piece], limit: float, size: float) -> Check:
+    """The L2 norm of the error beyond the slack must be within `limit`.
+
+    The reported error is the whole of it, relative to `size`.
+    """
+    error = excess = slack = largest = ulps = floor = 0.0
+    worst, detail = (-1.0, -1.0), ""
+    for piece in pieces:
+        if not piece.got.numel():
+            continue
+        distance = distances(piece.got, piece.want)
+        beyond = (distance - piece.slack.nan_to_num(0, 0, 0)).clamp_min_(0)
+        error, excess = math.hypot(error, l2(distance)), math.hypot(excess, l2(beyond))
+        slack = math.hypot(slack, l2(piece.slack))
+        peaks = float(beyond.max()), float(distance.max())
+        largest = max(largest, peaks[1])
+        ulps = max(ulps, _ulps(distance, piece.want, piece.got.dtype))
+        floor = unit_roundoff(piece.got.dtype)
+        if peaks > worst:
+            ranking = beyond if peaks[0] else distance
+            worst, detail = peaks, worst_element(piece.name, piece.got, piece.want, ranking)
+    return Check(
+        quantity,
+        ratio(excess, limit),
+        detail,
+        error=ratio(error, size or slack),
+        noise_floor=floor,
+        largest_error=largest,
+        ulps=ulps,
+    )
+
+
+def distances(got: Tensor, want: Tensor) -> Tensor:
+    """|got - want|: infinite where only one is finite, 0 where both are the same non-number."""
+    wide = got.detach().cpu().double()
+    distance = (wide - want).abs_()
+    if math.isfinite(distance.sum()):
+        return distance
+    # A right value beyond the dtype's range rounds to infinity.
+    agree = (wide.isinf() & (wide == want.to(got.dtype))) | (wide.isnan() & want.isnan())
+    return distance.nan_to_num_(math.inf, math.inf).masked_fill_(agree, 0)
+
+
+def worst_element(name: str, got: Tensor, want: Tensor, ranking: Tensor) -> str:
+    index = (
+        tuple(map(int, torch.unravel_index(ranking.argmax(), ranking.shape)))
+        if ranking.dim()
+        else ()
+    )
+    place = f"{name}{list(index)} " if index else f"{name} ".lstrip()
+    digits = 17 if got.dtype == torch.float64 else 9
+    return f"{place}is {got[index].item():.{digits}g}, should be {want[index].item():.{digits}g}"
+
+
+def l2(values: Tensor) -> float:
+    """The L2 norm, also of values whose squares leave the range."""
+    norm = float(torch.linalg.vector_norm(values))
+    if 1e-140 < norm < math.inf or not values.numel():
+        return norm
+    peak = float(values.abs().max())
+    return peak * float(torch.linalg.vector_norm(values / peak)) if 0 < peak < math.inf else peak
+
+
+def ratio(part: float, whole: float) -> float:
+    if part == 0:
+        return 0.0
+    return part / whole if whole else math.inf
+
+
+def _ulps(distance: Tensor, want: Tensor, dtype: torch.dtype) -> float:
+    info = torch.finfo(dtype)
+    binade = want.abs().nan_to_num_(0, 0, 0).clamp_min_(info.tiny).log2_().floor_().exp2_()
+    return float((distance / binade).max()) / info.eps
+
+
+def _grade_integers(quantity: str, got: Tensor, want: Tensor) -> Check:
+    wrong = got != want
+    if not wrong.any():
+        return Check(quantity, 0.0, error=0.0)
+    detail = worst_element("", got, want, wrong.byte())
+    return Check(quantity, math.inf, detail, error=float(wrong.double().mean()))

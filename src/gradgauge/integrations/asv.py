@@ -1,0 +1,110 @@
+"""asv benchmarks, generated from a suite's declarations.
+
+They are all `track_` benchmarks. asv's own timer would time an optimizer's allocating first step,
+and its `peakmem_` is the size of the process.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch._dynamo  # noqa: F401  Every optimizer imports it; here the fork server does, once.
+
+from gradgauge.cases import Setting, declared_combinations, thread_count
+from gradgauge.declarations.routine import OptimizerRoutine, Routine
+from gradgauge.declarations.suite import load_suite
+from gradgauge.declarations.variant import Variant
+from gradgauge.declarations.workload import Workload
+from gradgauge.errors import Unavailable
+from gradgauge.measurements import memory, timing
+from gradgauge.measurements.kinds import open_trial, series_version
+from gradgauge.measurements.trial import Call, Trial
+from gradgauge.results.records import case_error, noise_floor
+
+_TIMEOUT_SECONDS = 300
+
+
+def asv_benchmarks(folder: str | Path) -> dict[str, Callable[..., Any]]:
+    """Benchmarks named `<routine>.<workload>.track_<metric>`, for a module's globals.
+
+    Only subjects are tracked: `asv continuous` would fail on a peer's noise as well.
+    """
+    benchmarks = [
+        _benchmark(routine, workload, metric)
+        for routine in load_suite(Path(folder)).routines.values()
+        if any(variant.role == "subject" for variant in routine.variants)
+        for workload in routine.workloads
+        if workload.tier != "large"
+        for metric in _METRICS
+        if metric != "state_memory" or isinstance(routine, OptimizerRoutine)
+    ]
+    return {f"track_{index}": benchmark for index, benchmark in enumerate(benchmarks)}
+
+
+def _benchmark(routine: Routine, workload: Workload, metric: str) -> Callable[..., Any]:
+    take, unit = _METRICS[metric]
+
+    def track(variant: str, dtype: str, device: str, threads: str) -> Any:
+        setting = Setting(routine.name, workload.name, dtype, device, thread_count(threads))
+        try:
+            return take(open_trial(routine, setting), routine.variant(variant))
+        except Unavailable:
+            return math.nan  # To asv, skipped.
+
+    subjects = [variant.name for variant in routine.variants if variant.role == "subject"]
+    wanted = declared_combinations(workload)
+    if metric != "time":
+        wanted = [(dtype, threads) for dtype, threads in wanted if threads == "1"]
+    dtypes, threads = (list(dict.fromkeys(axis)) for axis in zip(*wanted, strict=True))
+    params = [subjects, dtypes, ["cpu"], threads]
+    vars(track).update(
+        benchmark_name=f"{routine.name}.{workload.name}.track_{metric}",
+        pretty_source=f"gradgauge run --routine {routine.name} --workload {workload.name}",
+        params=params,
+        param_names=["variant", "dtype", "device", "threads"],
+        skip_params=[case for case in itertools.product(*params) if case[1::2] not in wanted],
+        unit=unit,
+        version=series_version(routine, workload, metric),
+        timeout=_TIMEOUT_SECONDS,
+    )
+    return track
+
+
+def _time(trial: Trial[Routine], variant: Variant) -> dict[str, Any]:
+    timer = timing.Timer(trial.prepare(variant), trial.device)
+    timing.sample_in_turns({variant.name: timer}, timing.FULL)
+    # From this form asv keeps the samples' median and statistics, as for its own timings.
+    return {"samples": timer.samples, "number": 1}
+
+
+def _warm_call(trial: Trial[Routine], variant: Variant) -> Call:
+    call = trial.prepare(variant)
+    call.run()
+    return call
+
+
+def _peak_memory(trial: Trial[Routine], variant: Variant) -> int:
+    return memory.peak_bytes(_warm_call(trial, variant), trial.device)
+
+
+def _state_memory(trial: Trial[Routine], variant: Variant) -> int:
+    state = _warm_call(trial, variant).state
+    assert state is not None
+    return memory.state_bytes(state())
+
+
+def _error(trial: Trial[Routine], variant: Variant) -> float:
+    trial.consult_oracle()
+    checks = trial.check(variant)
+    # asv has no floor of its own: it would call a rise from 0 to 1e-16 a regression.
+    return max(case_error(checks), noise_floor(checks))
+
+
+_METRICS: dict[str, tuple[Callable[[Trial[Routine], Variant], Any], str]] = {
+    "time": (_time, "seconds"),
+    "peak_memory": (_peak_memory, "bytes"),
+    "state_memory": (_state_memory, "bytes"),
+    "error": (_error, "relative"),
+}

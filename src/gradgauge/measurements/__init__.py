@@ -1,0 +1,1 @@
+"""Time, memory and error of a variant, in the process at hand."""

@@ -1,0 +1,113 @@
+"""The timer behind the command line, asv and pytest-benchmark."""
+
+import gc
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+
+from scipy import stats
+
+from gradgauge import devices
+from gradgauge.measurements.trial import Call
+
+# Short calls are batched to about this long, so that the clock and the device's queue vanish.
+_SAMPLE_SECONDS = 0.005
+# An optimizer's gradient is steady within a batch, which must end before that shows.
+_MOST_CALLS_PER_SAMPLE = 100
+# A call longer than this evicts the caches itself, and gains nothing from a warm-up.
+_WARM_UP_BELOW_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How long to sample each variant. Seven samples are the fewest with a useful interval."""
+
+    seconds: float
+    fewest: int = 7
+    most: int = 60
+
+
+QUICK, FULL = Budget(0.25), Budget(1.0)
+
+
+@dataclass
+class Timer:
+    """Takes samples of one call: seconds for each run."""
+
+    call: Call
+    device: str
+    samples: list[float] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        seconds = time_once(self.call, self.device)  # Allocates state, and may compile.
+        for _ in range(3):
+            self.call.refresh()
+            seconds = min(seconds, time_once(self.call, self.device))
+            if seconds > _WARM_UP_BELOW_SECONDS:
+                break
+        self.calls = min(math.ceil(_SAMPLE_SECONDS / max(seconds, 1e-9)), _MOST_CALLS_PER_SAMPLE)
+        self._warms_up = seconds < _WARM_UP_BELOW_SECONDS
+
+    def settle(self) -> None:
+        """What comes before each sample, outside the clock."""
+        self.call.refresh()
+        if self._warms_up:
+            self.call.run()
+        devices.synchronize(self.device)
+
+    def sample(self) -> float:
+        self.settle()
+        self.samples.append(time_once(self.call, self.device, self.calls))
+        return self.samples[-1]
+
+    def rounds(self, budget: Budget, seconds_per_call: float) -> int:
+        affordable = int(budget.seconds / max(seconds_per_call * self.calls, 1e-9))
+        return max(budget.fewest, min(budget.most, affordable))
+
+
+def time_once(call: Call, device: str, calls: int = 1) -> float:
+    """Seconds for each of `calls` runs, with the device idle before and after."""
+    run, collecting = call.run, gc.isenabled()
+    gc.disable()
+    try:
+        devices.synchronize(device)
+        start = time.perf_counter()
+        for _ in range(calls):
+            run()
+        devices.synchronize(device)
+        return (time.perf_counter() - start) / calls
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def sample_in_turns(
+    timers: Mapping[str, Timer],
+    budget: Budget,
+    guard: Callable[[str], AbstractContextManager[object]] = nullcontext,
+) -> None:
+    """Sample in shuffled rounds, so that the machine's drift hits all alike.
+
+    `guard(name)` surrounds each sample. A timer whose exception it swallows drops out.
+    """
+    order, shuffler, spent = list(timers), random.Random(0), 0.0
+    for done in range(budget.most):
+        if done >= budget.fewest and spent >= budget.seconds * len(timers):
+            break
+        shuffler.shuffle(order)
+        for name in order:
+            timer = timers[name]
+            if len(timer.samples) == done:
+                with guard(name):
+                    spent += timer.sample() * timer.calls
+
+
+def median_interval(samples: list[float]) -> tuple[float, float, float]:
+    """The median, and the samples that enclose it with 95% confidence."""
+    ordered = sorted(samples)
+    outside = max(int(stats.binom.ppf(0.025, len(ordered), 0.5)) - 1, 0)
+    return statistics.median(ordered), ordered[outside], ordered[-1 - outside]

@@ -1,0 +1,73 @@
+"""The files that a run leaves in its folder."""
+
+from pathlib import Path
+
+import jinja2
+import pandas as pd
+
+from gradgauge.errors import UsageError
+from gradgauge.reports import summary
+from gradgauge.reports.charts import routine_chart
+from gradgauge.results import store
+from gradgauge.results.table import to_table
+
+TABLE_NAME, PAGE_NAME = "results.csv", "index.html"
+
+
+def claim_folder(folder: Path) -> None:
+    """Make sure that a run can write here, and would replace nothing but an earlier run."""
+    present = [
+        name for name in (store.FILE_NAME, TABLE_NAME, PAGE_NAME) if (folder / name).exists()
+    ]
+    if present:
+        try:
+            store.read_run(folder / store.FILE_NAME)
+        except UsageError as error:
+            raise UsageError(
+                f"will not replace {folder / present[0]}: {error}. Choose another --out."
+            ) from None
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot make the folder {folder}: {error.strerror}") from None
+
+
+def write_data(run: store.Run, folder: Path) -> None:
+    store.write_run(run, folder / store.FILE_NAME)
+    store.write_atomically(folder / TABLE_NAME, to_csv(to_table([run])))
+    (folder / PAGE_NAME).unlink(missing_ok=True)  # It shows the earlier run.
+
+
+def write_page(run: store.Run, folder: Path) -> None:
+    routines = summary.by_routine(run.results)
+    page = (
+        templates()
+        .get_template("run.html")
+        .render(
+            run=run,
+            routines=routines,
+            charts={name: routine_chart(groups) for name, groups in routines.items()},
+            problems=[result for result in run.results if result.fails_the_run],
+            summary=summary,
+        )
+    )
+    store.write_atomically(folder / PAGE_NAME, page)
+
+
+def to_csv(table: pd.DataFrame) -> str:
+    """CSV in which a spreadsheet finds no formula."""
+    defused = table.copy()
+    for name in table.columns:
+        if pd.api.types.is_string_dtype(table[name]):
+            defused[name] = table[name].str.replace(r"^(?=[=+\-@\t\r])", "'", regex=True)
+    return defused.to_csv(index=False, lineterminator="\n")
+
+
+def templates() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader("gradgauge.reports"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )

@@ -1,0 +1,1 @@
+"""Verdicts on measurements, and how they are stored and read."""

@@ -1,0 +1,61 @@
+"""Everything outside the code that can change a figure."""
+
+import json
+import os
+import platform
+import subprocess
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import cpuinfo
+import torch
+
+from gradgauge.cases import thread_count
+from gradgauge.declarations.project import Project
+
+_PACKAGES = ("gradgauge", "torch", "numba", "numpy", "torch-npu")
+
+
+def describe_environment(project: Project) -> dict[str, Any]:
+    commit, dirty = _source_state(project.root)
+    return {
+        "commit": commit,
+        "dirty": dirty,
+        "date": datetime.now(UTC).isoformat(timespec="seconds"),
+        "machine": os.environ.get("GRADGAUGE_MACHINE") or platform.node(),
+        "system": platform.platform(),
+        "processor": cpuinfo.get_cpu_info().get("brand_raw") or platform.machine(),
+        "cores": thread_count("all"),
+        "versions": {"python": platform.python_version()}
+        | {name: _version(name) for name in _PACKAGES},
+        "switches": {
+            "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+            "float32_matmul_precision": torch.get_float32_matmul_precision(),
+        },
+    }
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _source_state(root: Path | None) -> tuple[str, bool | None]:
+    """The commit that is measured, and whether the tree differs from it."""
+    if root is None:  # The bundled suite, so the folder that we run in says nothing.
+        origin = json.loads(metadata.distribution("gradgauge").read_text("direct_url.json") or "{}")
+        commit = origin.get("vcs_info", {}).get("commit_id")
+        return (commit, False) if commit else ("unknown", None)
+    try:
+        return _git(root, "rev-parse", "HEAD"), bool(_git(root, "status", "--porcelain"))
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown", None
+
+
+def _git(root: Path, *arguments: str) -> str:
+    command = ["git", "--no-optional-locks", "-C", str(root), *arguments]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()

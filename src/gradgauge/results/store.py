@@ -1,0 +1,89 @@
+"""results.json, which docs/results.md describes."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from gradgauge.cases import Setting
+from gradgauge.errors import UsageError, describe
+from gradgauge.grading.checks import Check
+from gradgauge.results.records import CaseResult, Metric
+
+FORMAT, FORMAT_VERSION = "gradgauge-results", 1
+FILE_NAME = "results.json"
+
+
+@dataclass
+class Run:
+    environment: dict[str, Any]
+    results: list[CaseResult] = field(default_factory=list)
+    # False until every selected case has been measured.
+    complete: bool = False
+
+
+def write_run(run: Run, path: Path) -> None:
+    document = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "complete": run.complete,
+        "environment": run.environment,
+        "cases": [_encode(result) for result in run.results],
+    }
+    write_atomically(path, json.dumps(document, allow_nan=False, indent=1))
+
+
+def read_run(path: Path) -> Run:
+    try:
+        document = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise UsageError(f"{path} is not JSON, or is cut short: {error}") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise UsageError(f"{path} is not a gradgauge results file")
+    if document.get("format_version") != FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format version {document.get('format_version')}, and this gradgauge "
+            f"reads up to {FORMAT_VERSION}. Upgrade gradgauge."
+        )
+    try:
+        results = [_decode(case) for case in document["cases"]]
+        return Run(dict(document["environment"]), results, document["complete"])
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise UsageError(f"{path} is damaged: {describe(error)}") from None
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Whenever the process ends, the file holds either its old text or the whole new one."""
+    unfinished = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        unfinished.write_text(text, encoding="utf-8", errors="replace", newline="")
+        unfinished.replace(path)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def _encode(result: CaseResult) -> dict[str, Any]:
+    case = asdict(result, dict_factory=lambda items: {k: v for k, v in items if v is not None})
+    return {**case.pop("setting"), **case}
+
+
+def _decode(case: dict[str, Any]) -> CaseResult:
+    return CaseResult(
+        _build(Setting, case),
+        case["variant"],
+        case["role"],
+        case["status"],
+        case["reason"],
+        {name: _build(Metric, metric) for name, metric in case["metrics"].items()},
+        [_build(Check, check) for check in case["checks"]],
+    )
+
+
+def _build(record: Any, stored: dict[str, Any]) -> Any:
+    # Keys may be added without a new format version, so pass over the unknown ones.
+    return record(**{key.name: stored[key.name] for key in fields(record) if key.name in stored})

@@ -1,0 +1,1 @@
+"""Measuring groups of cases in processes that are allowed to die."""

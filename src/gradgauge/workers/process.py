@@ -1,0 +1,132 @@
+"""A child process whose death or silence is an answer, not a disaster."""
+
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, Self
+
+# Imported once by the fork server. None of them starts a thread pool or touches a device.
+_PRELOADED = ["torch", "torch._dynamo", "scipy.stats", "gradgauge.workers.measure"]
+_POLL_SECONDS = 0.5
+
+
+class WorkerLost(Exception):
+    """The worker crashed or hung."""
+
+
+class Channel:
+    """The worker's end."""
+
+    def __init__(self, connection: Connection, pulse: Any) -> None:
+        self._connection, self._pulse = connection, pulse
+
+    def send(self, message: object) -> None:
+        self._connection.send(message)
+
+    def receive(self) -> Any:
+        return self._connection.recv()
+
+    def beat(self, activity: int) -> None:
+        """Show signs of life. Through shared memory, so as not to wake the parent mid-timing."""
+        self._pulse[0] += 1
+        self._pulse[1] = activity
+
+
+class Worker:
+    """The parent's end. Runs `body(channel)` in a fresh process."""
+
+    def __init__(self, body: Callable[[Channel], None], timeout: float) -> None:
+        context = _context()
+        self._timeout = timeout
+        self._pulse = context.RawArray("q", [0, -1])
+        self._connection, theirs = context.Pipe()
+        descriptor, name = tempfile.mkstemp(prefix="gradgauge-", suffix=".log")
+        os.close(descriptor)
+        self._log = Path(name)
+        # Pickled by hand, so that the worker unpickles it, and imports user code, under its log.
+        arguments = (pickle.dumps(body), theirs, self._pulse, name, dict(os.environ))
+        self._process = context.Process(target=_serve, args=arguments)
+        self._process.start()
+        theirs.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.join()
+        self._connection.close()
+        self._log.unlink(missing_ok=True)
+
+    @property
+    def activity(self) -> int:
+        """What the worker last said that it was doing."""
+        return int(self._pulse[1])
+
+    def send(self, message: object) -> None:
+        try:
+            self._connection.send(message)
+        except OSError:
+            raise WorkerLost(self._cause_of_death()) from None
+
+    def receive(self) -> Any:
+        beats, heard = self._pulse[0], time.monotonic()
+        while not wait([self._connection, self._process.sentinel], _POLL_SECONDS):
+            if self._pulse[0] != beats:
+                beats, heard = self._pulse[0], time.monotonic()
+            elif time.monotonic() - heard > self._timeout:
+                raise WorkerLost(f"hung: no progress for {self._timeout:g} s (see --timeout)")
+        try:
+            if self._connection.poll():
+                return self._connection.recv()
+        except (EOFError, OSError):
+            pass
+        raise WorkerLost(self._cause_of_death())
+
+    def _cause_of_death(self) -> str:
+        self._process.join(5)
+        code = self._process.exitcode or 0
+        if code >= 0:
+            lines = self._log.read_text(errors="replace").strip().splitlines()
+            return f"crashed: exit status {code}" + "".join(
+                f"; {line[:300]}" for line in lines[-1:]
+            )
+        name = signal.Signals(-code).name
+        return f"crashed: {name}" + (", probably out of memory" if name == "SIGKILL" else "")
+
+
+def _context() -> Any:
+    if "forkserver" not in multiprocessing.get_all_start_methods():
+        return multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    return context
+
+
+def _serve(
+    body: bytes, connection: Connection, pulse: Any, log: str, environment: dict[str, str]
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    os.environ.clear()  # The fork server's own dates from when it started.
+    os.environ.update(environment)
+    with Path(log).open("ab") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    faulthandler.enable(2)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    pickle.loads(body)(Channel(connection, pulse))
+
+
+def _die_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

@@ -1,0 +1,72 @@
+"""Running a task on every group, whatever happens to the workers."""
+
+from collections import deque
+from collections.abc import Generator, Iterable
+from dataclasses import replace
+from functools import partial
+
+from gradgauge.cases import Group
+from gradgauge.declarations.suite import Suite
+from gradgauge.results.records import CaseResult
+from gradgauge.workers.job import Job, Task
+from gradgauge.workers.process import Channel, Worker, WorkerLost
+
+DEFAULT_TIMEOUT = 300.0
+_SHARED_WORK = -1
+
+
+def run_groups(
+    suite: Suite, groups: Iterable[Group], task: Task, timeout: float, *, per_worker: int = 1
+) -> Generator[list[CaseResult], None, None]:
+    """Each group's results in turn. A worker takes `per_worker` groups, then makes way."""
+    waiting = deque(groups)
+    lost: dict[str, CaseResult] = {}
+    while waiting:
+        with Worker(partial(_work, suite, task), timeout) as worker:
+            for _ in range(min(per_worker, len(waiting))):
+                group = waiting[0]
+                survivors = replace(
+                    group, variants=tuple(v for v in group.variants if v not in lost)
+                )
+                try:
+                    results = _ask(worker, survivors)
+                except WorkerLost as loss:
+                    # The others start again without it, so that they are still timed together.
+                    lost |= _casualties(suite, survivors, worker.activity, loss)
+                    break
+                yield [(results | lost)[name] for name in group.variants]
+                waiting.popleft()
+                lost = {}
+
+
+def _ask(worker: Worker, group: Group) -> dict[str, CaseResult]:
+    if not group.variants:
+        return {}
+    worker.send(group)
+    results: dict[str, CaseResult] = worker.receive()
+    return results
+
+
+def _casualties(
+    suite: Suite, group: Group, activity: int, loss: WorkerLost
+) -> dict[str, CaseResult]:
+    shared = activity == _SHARED_WORK
+    reason = f"in the workload or the oracle: {loss}" if shared else str(loss)
+    routine = suite.routines[group.setting.routine]
+    return {
+        name: CaseResult(group.setting, name, routine.variant(name).role, "error", reason)
+        for name in (group.variants if shared else [group.variants[activity]])
+    }
+
+
+def _work(suite: Suite, task: Task, channel: Channel) -> None:
+    while True:
+        group: Group = channel.receive()
+        job = Job(suite.routines[group.setting.routine], group, partial(_announce, channel, group))
+        task(job)
+        channel.beat(_SHARED_WORK)
+        channel.send(job.results)
+
+
+def _announce(channel: Channel, group: Group, variant: str | None) -> None:
+    channel.beat(_SHARED_WORK if variant is None else group.variants.index(variant))
