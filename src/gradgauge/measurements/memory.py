@@ -1,5 +1,6 @@
 """Tensor bytes: exact and repeatable, unlike the size of a process."""
 
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ def peak_bytes(call: Call, device: str) -> int:
     """The most that one run holds at once, its result included. The call must be warm."""
     if device != "cpu":
         return _allocator_peak(call, device)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or every profile prints two lines.
     with profile(use_kineto=True, profile_memory=True) as session:
         call.run()
     assert session.kineto_results is not None

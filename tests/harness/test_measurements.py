@@ -1,0 +1,122 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from benchmarks.categorical import entropy
+from benchmarks.rmsprop import rmsprop
+
+from gradgauge import Variant, Workload
+from gradgauge.cases import Setting
+from gradgauge.measurements import memory, timing
+from gradgauge.measurements.kinds import open_trial
+from gradgauge.measurements.trial import Call, copy_to
+from support import checks_on, failures, randn
+
+
+def test_peak_memory_is_exact_and_sees_temporaries():
+    def work():
+        torch.empty(1000, dtype=torch.uint8)
+        both = [torch.empty(600, dtype=torch.uint8), torch.empty(700, dtype=torch.uint8)]
+        return both[0]
+
+    assert [memory.peak_bytes(Call(work), "cpu") for _ in range(2)] == [1300, 1300]
+
+
+def test_freeing_an_earlier_block_hides_nothing():
+    kept = []
+
+    def work():
+        kept.clear()
+        kept.append(torch.empty(500, dtype=torch.uint8))
+
+    assert [memory.peak_bytes(Call(work), "cpu") for _ in range(2)] == [500, 500]
+
+
+def test_state_counts_shared_storage_once():
+    flat = torch.empty(100)
+    assert memory.state_bytes([{"a": flat[:10], "step": 3}, {"a": flat[10:]}]) == 400
+
+
+def test_the_timer_batches_interleaves_and_keeps_set_up_off_the_clock(monkeypatch):
+    now, order = [0.0], []
+
+    def call(name, seconds):
+        def run():
+            now[0] += seconds
+
+        def refresh():
+            now[0] += 100
+            order.append(name)
+
+        return Call(run, refresh)
+
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
+    timers = {
+        "short": timing.Timer(call("short", 2**-10), "cpu"),
+        "long": timing.Timer(call("long", 1), "cpu"),
+    }
+    order.clear()
+    timing.sample_in_turns(timers, timing.Budget(seconds=0))
+    assert (timers["short"].calls, timers["long"].calls) == (6, 1)
+    assert (timers["short"].samples, timers["long"].samples) == ([2**-10] * 7, [1] * 7)
+    assert {tuple(order[i : i + 2]) for i in range(0, 14, 2)} == {
+        ("short", "long"),
+        ("long", "short"),
+    }
+
+
+@pytest.mark.parametrize(("count", "interval"), [(7, (1, 7)), (20, (6, 15)), (60, (22, 39))])
+def test_the_interval_has_the_tabulated_order_statistics(count, interval):
+    assert timing.median_interval(list(range(1, count + 1))) == ((count + 1) / 2, *interval)
+
+
+def test_timed_optimizer_steps_stay_in_the_normal_range():
+    inputs = {"weights": [randn(200)], "grads": [randn(200, seed=1)]}
+    routine = replace(rmsprop, workloads=[Workload("w", lambda _: inputs, {"centered": True})])
+    call = open_trial(routine, Setting("rmsprop", "w", "float32", "cpu", 1)).prepare(
+        routine.variant("torch")
+    )
+    timer = timing.Timer(call, "cpu")
+    timer.calls = 100
+    timing.sample_in_turns({"torch": timer}, timing.Budget(seconds=math.inf))
+    (state,) = call.state()
+    assert state["step"] > 6000
+    assert (state["square_avg"] - state["grad_avg"] ** 2 > 1e-30).all()
+
+
+def test_a_wrong_step_is_not_hidden_by_large_weights():
+    def slightly_fast(params):
+        return torch.optim.RMSprop(params, lr=0.01 * 1.001)
+
+    routine = replace(rmsprop, variants=[*rmsprop.variants, Variant("off", slightly_fast)])
+    inputs = {"weights": [100 * randn(1000)], "grads": [randn(1000, seed=1)]}
+    assert not failures(checks_on(routine, inputs, variant="torch"))
+    assert failures(checks_on(routine, inputs, variant="off"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "quantity"),
+    [
+        (
+            lambda right, logits: right + 1e-3 * (logits - logits.detach()).sum(-1),
+            "gradient of logits",
+        ),
+        (
+            lambda right, logits: right.detach() + (right - right.detach()).flip(0),
+            "gradient of logits",
+        ),
+        (lambda right, logits: right.bfloat16(), "dtype and device"),
+    ],
+)
+def test_a_right_value_does_not_cover_for_the_rest(fault, quantity):
+    wrong = Variant("wrong", lambda logits: fault(entropy.oracle(logits), logits))
+    checks = checks_on(replace(entropy, variants=[wrong]), {"logits": randn(8, 5)}, variant="wrong")
+    assert [check.quantity for check in checks if not check.passed] == [quantity]
+
+
+def test_copies_keep_their_strides():
+    view = randn(6, 8)[::2, 1::3].T
+    copy = copy_to(view, torch.bfloat16, "cpu")
+    assert copy.stride() == view.stride()
+    assert torch.equal(copy, view.bfloat16())

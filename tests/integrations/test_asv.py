@@ -1,0 +1,98 @@
+"""Real asv, with the project's own configuration, on a history with planted faults."""
+
+import json
+import math
+import os
+import resource
+import sysconfig
+
+import pytest
+
+from gradgauge.grading.checks import WORST
+from support import commit_all, run_module
+
+ENTROPY = "impl/gradgauge_impl/categorical/distributions.py"
+RIGHT = "values = information.entropy(self._wide_logits())"
+BENCH = ["--bench", r"^entropy\.4096x18"]
+
+
+def edit(file, old, new):
+    assert old in file.read_text()
+    file.write_text(file.read_text().replace(old, new))
+
+
+@pytest.fixture(scope="module")
+def asv(checkout, tmp_path_factory):
+    configuration = json.loads((checkout / "asv.conf.json").read_text()) | {"matrix": {}}
+    (checkout / "asv.conf.json").write_text(json.dumps(configuration))
+    home = tmp_path_factory.mktemp("home")
+    for name in (".config", ".pip", ".cache"):
+        (home / name).symlink_to(os.path.expanduser(f"~/{name}"))  # noqa: PTH111
+    environment = os.environ | {"HOME": str(home)}
+
+    def limit_memory():  # Should an infinity get through, `asv publish` would eat it all.
+        resource.setrlimit(resource.RLIMIT_DATA, (8 << 30, 8 << 30))
+
+    def invoke(*arguments):
+        return run_module("asv", *arguments, cwd=checkout, env=environment, preexec_fn=limit_memory)
+
+    assert invoke("machine", "--yes").returncode == 0
+    invoke("setup")  # Exits 1 even when it succeeds.
+    # Lend it our packages, to spare an install of torch. Our editable install stays out of it,
+    # because the path files of a folder that is added this way are not read.
+    (site,) = checkout.glob(".asv/env/*/lib/*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    return invoke
+
+
+@pytest.fixture(scope="module")
+def history(checkout, asv):
+    commits = {"right": commit_all(checkout, "Right")}
+    edit(checkout / ENTROPY, RIGHT, f"{RIGHT} * math.nan")
+    commits["nan"] = commit_all(checkout, "NaN")
+    edit(checkout / ENTROPY, "* math.nan", "* math.inf")
+    commits["inf"] = commit_all(checkout, "Infinity")
+    edit(checkout / ENTROPY, "* math.inf", "* working_tree_was_measured")
+    finished = asv("run", "HEAD", *BENCH, "--show-stderr")
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    return commits
+
+
+def stored(checkout, commit, metric):
+    (file,) = checkout.glob(f"reports/history/*/{commit[:8]}-*.json")
+    document = json.loads(file.read_text())
+    row = document["results"][f"entropy.4096x18.track_{metric}"]
+    return dict(zip(document["result_columns"], row, strict=False))
+
+
+def test_an_old_commit_is_measured_with_its_own_routines(checkout, history):
+    assert 0 < max(stored(checkout, history["right"], "error")["result"]) < 1e-6
+    assert min(stored(checkout, history["right"], "peak_memory")["result"]) >= 4096 * 18 * 4
+
+
+def test_asv_keeps_our_timers_statistics(checkout, history):
+    time = stored(checkout, history["right"], "time")
+    assert time["stats_repeat"][0] >= 7
+    assert time["stats_q_25"][0] <= time["result"][0] * 1.001 <= time["stats_q_75"][0] * 1.002
+
+
+def test_no_nan_or_infinity_is_stored_for_a_wrong_routine(checkout, history):
+    for commit in (history["nan"], history["inf"]):
+        assert set(stored(checkout, commit, "error")["result"]) == {WORST}
+        assert all(map(math.isfinite, stored(checkout, commit, "time")["result"]))
+    assert not [f for f in checkout.glob("reports/history/*/*.json") if "Infinity" in f.read_text()]
+
+
+def test_a_nan_shows_as_a_regression(asv, history):
+    table = asv("compare", history["right"], history["nan"], "--only-changed").stdout
+    assert any(line.startswith("| +") and "track_error" in line for line in table.splitlines())
+    finished = asv(
+        "continuous", history["right"], history["nan"], "--bench", "^entropy.4096x18.track_error"
+    )
+    assert finished.returncode == 1
+    assert "PERFORMANCE DECREASED" in finished.stdout
+
+
+def test_publish_ends(checkout, asv, history):
+    assert asv("publish").returncode == 0
+    assert "entropy.4096x18.track_error" in (checkout / "reports/asv/index.json").read_text()

@@ -1,0 +1,134 @@
+import math
+
+import pytest
+import torch
+from benchmarks import _samples
+from benchmarks import conjugate_gradient as cg_suite
+from benchmarks import sever as sever_suite
+
+from gradgauge.measurements.memory import peak_bytes
+from gradgauge.measurements.trial import Call
+from gradgauge_impl import conjugate_gradient, fisher_vector_product, sever
+from support import DTYPES, checks_on, failures, randn, seeded
+
+
+def conditioned(condition, seed, rows=300, width=60):
+    left, right = (torch.linalg.qr(randn(n, width, seed=seed + n))[0] for n in (rows, width))
+    return left * torch.logspace(0, math.log10(condition) / 2, width) @ right
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("condition", [1, 10, 99, 1e4, 1e6])
+@pytest.mark.parametrize("seed", range(3))
+def test_conjugate_gradient_is_within_its_bound(seed, condition, dtype):
+    inputs = {"grad_logp": conditioned(condition, seed), "b": randn(60, seed=seed)}
+    assert not failures(checks_on(cg_suite.conjugate_gradient, inputs, dtype=dtype))
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+def test_enough_steps_solve_the_system_at_any_scale(scale):
+    grad_logp, b = conditioned(1e3, 0), scale * randn(60)
+    x = conjugate_gradient(grad_logp, b, randn(60, seed=1) * scale, nsteps=150)
+    torch.testing.assert_close(
+        fisher_vector_product(grad_logp, x) / scale, b / scale, atol=1e-4, rtol=0
+    )
+
+
+def test_stopping_is_relative_and_comes_before_the_first_step():
+    grad_logp, b = conditioned(10, 0), randn(60)
+    rough = conjugate_gradient(grad_logp, b, rtol=0.1, nsteps=50)
+    assert 0.01 < (fisher_vector_product(grad_logp, rough) - b).norm() / b.norm() <= 0.1
+    again = conjugate_gradient(grad_logp, b, rough, rtol=0.1)
+    assert torch.equal(again, rough)
+    assert again is not rough
+
+
+def test_a_nan_is_not_taken_for_convergence():
+    assert conjugate_gradient(torch.eye(2), torch.tensor([1, math.nan])).isnan().all()
+
+
+@pytest.mark.parametrize("share", [0.02, 0.1, 0.18])
+@pytest.mark.parametrize("options", [{}, {"normalize": True}])
+def test_the_filter_matches_the_exact_one_on_planted_outliers(share, options):
+    for seed in range(5):
+        inputs = _samples.synthetic(1000, 30, share, strength=100)(seeded(seed))
+        assert not failures(checks_on(sever_suite.sever, inputs, options))
+        exact = sever_suite.oracle(
+            **{k: v.double() if v.is_floating_point() else v for k, v in inputs.items()}, **options
+        )
+        assert (
+            sever_suite.cosine(exact.direction, exact.clean_direction) >= 0.995
+        )  # So the check bites.
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("refit", [True, False])
+def test_with_a_clear_margin_it_is_the_exact_filter(refit, dtype):
+    inputs = _samples.synthetic(400, 8, share=0.05, strength=1000)(seeded())
+    grad_logp = inputs["grad_logp"].masked_fill(inputs["outliers"][:, None], 2.0).to(dtype)
+    loss_grad = inputs["loss_grad"].masked_fill(inputs["outliers"][:, None], 500.0).to(dtype)
+    options = {"rounds": 1, "refit": refit}
+    exact = sever_suite.oracle(
+        loss_grad.double(), grad_logp.double(), inputs["outliers"], **options
+    )
+    direction, kept = sever(loss_grad, grad_logp, **options)
+    assert kept.tolist() == exact.kept.tolist() == (~inputs["outliers"]).nonzero()[:, 0].tolist()
+    assert direction.dtype == dtype
+    assert (direction - exact.direction).norm() <= 100 * torch.finfo(
+        dtype
+    ).eps * exact.direction.norm()
+
+
+def test_rows_that_are_not_finite_go_first_and_on_top_of_the_quota():
+    loss_grad, grad_logp = randn(100, 5), randn(100, 5, seed=1)
+    loss_grad[3, 1], grad_logp[7, 0], loss_grad[9, 4], loss_grad[11] = (
+        math.nan,
+        math.inf,
+        -math.inf,
+        1e30,
+    )
+    direction, kept = sever(loss_grad, grad_logp)
+    assert len(kept) == 100 - 3 - 4 * 5
+    assert not {3, 7, 9, 11} & set(kept.tolist())
+    assert direction.norm() < 1
+
+
+def test_it_is_deterministic_and_leaves_everything_alone():
+    loss_grad, grad_logp = randn(5, 200).T, randn(200, 10, seed=1)[:, ::2]
+    random_state = torch.get_rng_state()
+    torch.testing.assert_close(
+        sever(loss_grad, grad_logp), sever(loss_grad, grad_logp), rtol=0, atol=0
+    )
+    assert torch.equal(random_state, torch.get_rng_state())
+    assert torch.equal(loss_grad, randn(5, 200).T)
+
+
+def test_it_forms_no_matrix_of_residuals():
+    loss_grad, grad_logp = randn(2000, 500), randn(2000, 500, seed=1)
+    assert peak_bytes(Call(lambda: sever(loss_grad, grad_logp)), "cpu") < loss_grad.nbytes / 10
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0), (1, 1), (40, 1), (40, 3)])
+def test_empty_tiny_and_zero_inputs(shape):
+    direction, kept = sever(torch.zeros(shape), torch.zeros(shape))
+    assert direction.tolist() == [0] * shape[1]
+    assert len(kept) == shape[0] - 4 * round(0.05 * shape[0])
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ({"fraction": 0.25}, "none would be left"),
+        ({"fraction": -0.1}, "fraction"),
+        ({"rounds": -1}, "rounds"),
+        ({"nsteps": 1.5}, "nsteps"),
+        ({"damping": -1}, "damping"),
+        ({"loss_grad": torch.ones(8, 3)}, "loss_grad"),
+        ({"loss_grad": torch.ones(8, 2).double()}, "loss_grad"),
+        ({"grad_logp": torch.ones(8)}, "grad_logp"),
+        ({"loss_grad": torch.full((8, 2), math.nan)}, "finite"),
+    ],
+)
+def test_bad_input_is_named(change, name):
+    with pytest.raises(ValueError, match=name):
+        sever(**{"loss_grad": torch.ones(8, 2), "grad_logp": torch.ones(8, 2)} | change)

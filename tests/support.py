@@ -1,0 +1,67 @@
+"""Helpers that several test files share."""
+
+import subprocess
+import sys
+import textwrap
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from gradgauge import Workload
+from gradgauge.cases import Setting
+from gradgauge.measurements.kinds import open_trial
+
+ROOT = Path(__file__).parent.parent
+FIXTURES = Path(__file__).parent / "fixtures"
+DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
+# For the families without a kernel, "auto" is the portable form too.
+OPTIMIZER_BACKENDS = ["portable", "fused"]
+
+
+def seeded(seed=0):
+    return torch.Generator().manual_seed(seed)
+
+
+def randn(*shape, seed=0, dtype=torch.float32):
+    return torch.randn(shape, generator=seeded(seed), dtype=torch.float64).to(dtype)
+
+
+def checks_on(routine, inputs, options=None, dtype=torch.float32, variant="portable", **workload):
+    """The harness's checks of one variant on these inputs."""
+    given = Workload("given", lambda _: inputs, options or {}, **workload)
+    setting = Setting(routine.name, "given", str(dtype).removeprefix("torch."), "cpu", 1)
+    trial = open_trial(replace(routine, workloads=[given]), setting)
+    trial.consult_oracle()
+    return trial.check(routine.variant(variant))
+
+
+def failures(checks):
+    return [str(check) for check in checks if not check.passed]
+
+
+def make_project(folder, declarations):
+    """A user's project whose suite is this source."""
+    (folder / "suite").mkdir(parents=True, exist_ok=True)
+    (folder / "pyproject.toml").write_text('[tool.gradgauge]\nsuite = "suite"\n')
+    (folder / "suite" / "toy.py").write_text(textwrap.dedent(declarations))
+    return folder
+
+
+def run_module(module, *arguments, cwd, **options):
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=600, **options)
+
+
+def git(folder, *arguments):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    command = ["git", *identity, "-C", str(folder), *arguments]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
+
+
+def commit_all(folder, subject):
+    if not (folder / ".git").exists():
+        git(folder, "init", "-q", "-b", "main")
+    git(folder, "add", "-A")
+    git(folder, "commit", "-q", "--allow-empty", "-m", subject)
+    return git(folder, "rev-parse", "HEAD")
