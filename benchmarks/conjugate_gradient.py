@@ -21,9 +21,15 @@ class Solution(NamedTuple):
     fisher: Tensor
 
 
-def krylov_minimiser(matrix: Tensor, b: Tensor, start: Tensor, steps: int) -> Tensor:
+def krylov_minimiser(
+    grad_logp: Tensor, damping: float, b: Tensor, start: Tensor, steps: int
+) -> Tensor:
     """The iterate by its definition: the best point in start + span(r, A r, A^2 r, ...)."""
-    residual = b - matrix @ start
+
+    def fisher_times(rows: Tensor) -> Tensor:
+        return (rows @ grad_logp.T) @ grad_logp + damping * rows
+
+    residual = b - fisher_times(start)
     basis, vector = b.new_zeros(0, len(b)), residual
     for _ in range(min(steps, len(b))):
         if not vector.any():
@@ -36,21 +42,21 @@ def krylov_minimiser(matrix: Tensor, b: Tensor, start: Tensor, steps: int) -> Te
         vector = vector / vector.norm()
         vector = vector - (basis @ vector) @ basis
         basis = torch.cat([basis, vector[None] / vector.norm()])
-        vector = matrix @ basis[-1]
-    weights: Tensor = torch.linalg.solve(basis @ matrix @ basis.T, basis @ residual)
+        vector = fisher_times(basis[-1])
+    weights: Tensor = torch.linalg.solve(fisher_times(basis) @ basis.T, basis @ residual)
     return start + weights @ basis
 
 
-def damped_fisher(grad_logp: Tensor, damping: float, divisor: int = 1) -> Tensor:
+def damped_fisher(grad_logp: Tensor, damping: float) -> Tensor:
     identity = torch.eye(grad_logp.shape[1], dtype=grad_logp.dtype)
-    return grad_logp.T @ grad_logp / divisor + damping * identity
+    return grad_logp.T @ grad_logp + damping * identity
 
 
 def oracle(
     grad_logp: Tensor, b: Tensor, x0: Tensor | None = None, nsteps: int = 10, damping: float = 0.1
 ) -> Solution:
-    fisher = damped_fisher(grad_logp, damping)
-    return Solution(krylov_minimiser(fisher, b, 0 * b if x0 is None else x0, nsteps), fisher)
+    x = krylov_minimiser(grad_logp, damping, b, 0 * b if x0 is None else x0, nsteps)
+    return Solution(x, damped_fisher(grad_logp, damping))
 
 
 def textbook(

@@ -9,7 +9,7 @@ from torch import Tensor
 from gradgauge import Bound, Check, Evaluation, FunctionRoutine, grade
 
 from ._variants import ours_and_published
-from .conjugate_gradient import ONE_PRODUCT, damped_fisher, krylov_minimiser, workloads
+from .conjugate_gradient import ONE_PRODUCT, krylov_minimiser, workloads
 
 RECALL_MARGIN = 0.02
 # Where the oracle's cosine to the clean direction reaches the first, a variant's must the second.
@@ -33,16 +33,16 @@ def oracle(
     normalize: bool = False,
     refit: bool = True,
 ) -> Filtered:
-    def solve(rows: Tensor, start: Tensor) -> Tensor:
-        fisher = damped_fisher(grad_logp[rows], damping, len(rows) if normalize else 1)
-        return krylov_minimiser(fisher, loss_grad[rows].mean(0), start, nsteps)
+    def solve(rows: Tensor, start: Tensor, steps: int = nsteps) -> Tensor:
+        scores = grad_logp[rows].div_(len(rows) ** 0.5 if normalize else 1)
+        return krylov_minimiser(scores, damping, loss_grad[rows].mean(0), start, steps)
 
     finite = loss_grad.isfinite().all(1) & grad_logp.isfinite().all(1)
     kept, quota = finite.nonzero()[:, 0], round(len(grad_logp) * fraction)
-    x = clean = grad_logp.new_zeros(grad_logp.shape[1])
+    x = grad_logp.new_zeros(grad_logp.shape[1])
     for _ in range(rounds):
         x = solve(kept, x)
-        residuals = grad_logp[kept] * (grad_logp[kept] @ x)[:, None] - loss_grad[kept]
+        residuals = (grad_logp * (grad_logp @ x)[:, None]).sub_(loss_grad)[kept]
         residuals -= residuals.mean(0)
         residuals /= residuals.abs().max().clamp_min(1e-300)
         top = torch.linalg.eigh(residuals.T @ residuals).eigenvectors[:, -1]
@@ -51,8 +51,8 @@ def oracle(
         ]
     if refit or rounds == 0:
         x = solve(kept, x)
-    for _ in range(rounds + 1):  # As many steps as the filter's solves take together.
-        clean = solve((finite & ~outliers).nonzero()[:, 0], clean)
+    # As many steps as the filter's solves take together.
+    clean = solve((finite & ~outliers).nonzero()[:, 0], torch.zeros_like(x), nsteps * (rounds + 1))
     return Filtered(x, kept, clean)
 
 

@@ -53,7 +53,7 @@ def history(checkout, asv):
     edit(checkout / ENTROPY, "* math.nan", "* math.inf")
     commits["inf"] = commit_all(checkout, "Infinity")
     edit(checkout / ENTROPY, "* math.inf", "* working_tree_was_measured")
-    finished = asv("run", "HEAD", *BENCH, "--show-stderr")
+    finished = asv("run", "ALL", *BENCH, "--show-stderr")
     assert finished.returncode == 0, finished.stdout + finished.stderr
     return commits
 

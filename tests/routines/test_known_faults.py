@@ -123,7 +123,7 @@ def test_ours_gives_the_right_answer(name, backend):
 @pytest.mark.parametrize("name", ARITHMETIC_FAULTS)
 def test_published_keeps_its_fault(name):
     case = CASES[name]
-    with pytest.raises(AssertionError, match="not (close|equal)"):
+    with pytest.raises(AssertionError, match=r"not (close|equal)"):
         assert_matches(run(case, impl.published), case["expected"], 1e-4)
 
 
