@@ -40,3 +40,25 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
     session.run("lint-imports")
+
+
+@nox.session
+def faults(session: nox.Session) -> None:
+    """Check that `verify` catches every planted fault. Words after -- choose among them."""
+    install(session, "test")
+    session.run("python", "-m", "studies.planted_faults", *session.posargs)
+
+
+@nox.session
+def seeds(session: nox.Session) -> None:
+    """Check that `verify` passes the real subjects on 20 seeds."""
+    install(session, "test")
+    each = [f"--seed={seed}" for seed in range(20)]
+    session.run("gradgauge", "verify", "--variant=fused", "--variant=portable", *each)
+
+
+@nox.session
+def papers(session: nox.Session) -> None:
+    """Try the papers' claims at small scale, and draw the plots of docs/papers.md."""
+    install(session, "studies")
+    session.run("python", "-m", "studies.papers", "docs/figures")

@@ -1,5 +1,6 @@
 """Per-sample gradients, with outliers planted among them."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -13,18 +14,35 @@ OUTLIER_SHARE = 0.1
 
 
 def synthetic(
-    samples: int, width: int, share: float = OUTLIER_SHARE, strength: float = 20.0
+    samples: int,
+    width: int,
+    share: float = OUTLIER_SHARE,
+    strength: float = 20.0,
+    common: float = 0.0,
 ) -> Maker:
-    """Rewards linear in Gaussian scores. An outlier's score also leans one way."""
+    """Rewards linear in Gaussian scores. An outlier's score also leans one way.
+
+    `common` is the size of a gradient that all samples share, which only centring removes.
+    """
 
     def make(generator: torch.Generator) -> Inputs:
         grad_logp = torch.randn(samples, width, generator=generator)
         truth, pull = torch.nn.functional.normalize(torch.randn(2, width, generator=generator))
         advantages = grad_logp @ truth + 0.05 * torch.randn(samples, generator=generator)
         outliers = torch.randperm(samples, generator=generator) < round(share * samples)
-        grad_logp[outliers] += 3 * pull
-        loss_grad = grad_logp * advantages.masked_fill(outliers, strength)[:, None]
+        grad_logp[outliers] += 5 * pull
+        loss_grad = grad_logp * advantages.masked_fill(outliers, strength)[:, None] + common * truth
         return {"loss_grad": loss_grad, "grad_logp": grad_logp, "outliers": outliers}
+
+    return make
+
+
+def with_broken_rows(samples: int, width: int) -> Maker:
+    def make(generator: torch.Generator) -> Inputs:
+        inputs = synthetic(samples, width)(generator)
+        inputs["loss_grad"][1, 0], inputs["loss_grad"][2, -1] = math.nan, -math.inf
+        inputs["grad_logp"][3, 0] = math.inf
+        return inputs
 
     return make
 

@@ -31,3 +31,15 @@ def real_scores(scores: str, labels: str | None = None) -> Maker:
         return {scores: logits} if labels is None else {scores: logits, labels: tokens}
 
     return make
+
+
+def unmask_labels(scores: str, labels: str | None = None) -> Callable[[Inputs], Inputs]:
+    """A masked label has no agreed gradient, so move it to the row's best class."""
+
+    def repair(inputs: Inputs) -> Inputs:
+        if labels is None:
+            return inputs
+        masked = inputs[scores].gather(-1, inputs[labels][..., None])[..., 0] < -0.99e9
+        return inputs | {labels: inputs[scores].argmax(-1).where(masked, inputs[labels])}
+
+    return repair

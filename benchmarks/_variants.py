@@ -10,7 +10,11 @@ WITH_BFLOAT16 = ("float32", "bfloat16")
 
 
 def ours_and_published(
-    name: str, *, fused: bool = False, through: Callable[..., Any] | None = None
+    name: str,
+    *,
+    fused: bool = False,
+    through: Callable[..., Any] | None = None,
+    published_lacks: tuple[str, ...] = (),
 ) -> list[Variant]:
     """Our forms of `gradgauge_impl.<name>`, and the published one."""
     subjects = [
@@ -24,4 +28,9 @@ def ours_and_published(
         )
         for backend in (("fused", "portable") if fused else ("portable",))
     ]
-    return [*subjects, Variant("published", f"gradgauge_impl.published:{name}", through=through)]
+    return [
+        *subjects,
+        Variant(
+            "published", f"gradgauge_impl.published:{name}", through=through, lacks=published_lacks
+        ),
+    ]

@@ -10,9 +10,18 @@ from torch import Tensor
 from torch.distributions import Categorical
 from torch.nn import functional
 
-from gradgauge import Bound, FunctionRoutine, SamplerRoutine, Variant, Workload
+from gradgauge import (
+    Bound,
+    FunctionRoutine,
+    HardInputs,
+    SamplerRoutine,
+    Variant,
+    Workload,
+    invariants,
+    regimes,
+)
 
-from ._scores import normal_scores, real_scores
+from ._scores import Maker, normal_scores, real_scores, unmask_labels
 from ._variants import EVERY_WIDTH, WITH_BFLOAT16, ours_and_published
 
 
@@ -68,6 +77,60 @@ def workloads(*names: str) -> list[Workload]:
     ]
 
 
+def hard_inputs(*names: str, choosing: bool = False) -> list[HardInputs]:
+    def sized(rows: int, classes: int) -> Maker:
+        return normal_scores(rows, classes, *names)
+
+    every = ["ordinary", *regimes.SCALES, *regimes.VALUES, *regimes.LOGITS, *regimes.LAYOUTS]
+    wide = ["ordinary", "offset", "peaked", "masked_inf"]
+    of = partial(HardInputs, sized, vary=names[:1], repair=unmask_labels(*names))
+    return [
+        of((64, 100), regimes=every + ["one_row_masked"] * choosing),
+        of((4, 150_000), regimes=wide, suffix="wide", dtypes=WITH_BFLOAT16, searched=False),
+    ]
+
+
+def hard_draws() -> list[HardInputs]:
+    of = partial(HardInputs, partial(normal_scores, scores="logits"), vary=("logits",))
+    values = [
+        *regimes.SCALES,
+        *regimes.VALUES,
+        *regimes.LOGITS,
+        "one_row_masked",
+        "strided",
+        "no_rows",
+    ]
+    return [
+        # Enough draws to see a temperature that is 5% off.
+        of((4096, 18), regimes=["ordinary"], draws=200_000),
+        of((2048, 18), regimes=[*values, "fewest_columns"]),
+        of(
+            (1024, 131),
+            regimes=["ordinary", "masked_inf", "offset"],
+            suffix="medium",
+            draws=50_000,
+            searched=False,
+        ),
+        of(
+            (16, 20_000),
+            regimes=["masked_inf", "peaked"],
+            suffix="wide",
+            dtypes=WITH_BFLOAT16,
+            draws=500,
+            searched=False,
+        ),
+        # Enough masked classes to meet a random number that rounds to 0 in float16.
+        of(
+            (2048, 1000),
+            regimes=["one_unmasked"],
+            suffix="rare",
+            dtypes=("float16",),
+            draws=250_000,
+            searched=False,
+        ),
+    ]
+
+
 def torch_distribution(logits: Tensor) -> Categorical:
     return Categorical(logits=logits, validate_args=False)
 
@@ -90,6 +153,11 @@ neglogp = FunctionRoutine(
     bound=VALUE,
     gradients=("logits",),
     gradient_bound=GRADIENT,
+    invariants=[
+        invariants.shift("logits", GRADIENT),
+        invariants.permutation("logits", GRADIENT, labels="actions"),
+    ],
+    hard=hard_inputs("logits", "actions"),
     variants=variants("neglogp", cross_entropy, reduction="none"),
     workloads=workloads("logits", "actions"),
 )
@@ -100,6 +168,8 @@ entropy = FunctionRoutine(
     bound=VALUE,
     gradients=("logits",),
     gradient_bound=GRADIENT,
+    invariants=[invariants.shift("logits", GRADIENT), invariants.permutation("logits", GRADIENT)],
+    hard=hard_inputs("logits"),
     variants=variants(
         "entropy", lambda logits: torch_distribution(logits).entropy(), reduction="none"
     ),
@@ -110,6 +180,7 @@ mode = FunctionRoutine(
     name="mode",
     oracle=mode_oracle,
     bound=Bound(),
+    hard=hard_inputs("logits", choosing=True),
     variants=variants("mode", lambda logits: logits.argmax(-1)),
     workloads=workloads("logits"),
 )
@@ -117,6 +188,7 @@ mode = FunctionRoutine(
 sample = SamplerRoutine(
     name="sample",
     oracle=probabilities,
+    hard=hard_draws(),
     variants=variants("sample", lambda logits: torch_distribution(logits).sample()),
     workloads=workloads("logits"),
 )
@@ -124,6 +196,7 @@ sample = SamplerRoutine(
 noise_mode = SamplerRoutine(
     name="noise_mode",
     oracle=probabilities,
+    hard=hard_draws(),
     variants=variants("noise_mode", gumbel_max),
     workloads=workloads("logits"),
 )

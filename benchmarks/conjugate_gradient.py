@@ -2,12 +2,24 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradgauge import Bound, Check, Evaluation, FunctionRoutine, Variant, Workload, grade
+from gradgauge import (
+    Bound,
+    Check,
+    Evaluation,
+    FunctionRoutine,
+    HardInputs,
+    Inputs,
+    Variant,
+    Workload,
+    grade,
+    regimes,
+)
 
 from ._samples import Maker, cartpole, linear_system, synthetic
 from ._variants import EVERY_WIDTH, ours_and_published
@@ -80,7 +92,13 @@ def condition_number(fisher: Tensor) -> float:
 
 def judge(evaluation: Evaluation) -> Iterator[Check]:
     x, (iterate, fisher) = evaluation.value, evaluation.expected
-    closeness = grade("x", x, iterate, ITERATE_BOUND)
+    start = evaluation.inputs.get("x0", 0 * iterate)
+    if start.norm() > iterate.norm():
+        # x is x0 plus a correction, so a start larger than x brings its own rounding.
+        typical = float(start.norm()) / len(start) ** 0.5
+        closeness = grade("x", x, iterate, Bound(absolute=ITERATE_BOUND.norm), scale=typical)
+    else:
+        closeness = grade("x", x, iterate, ITERATE_BOUND)
     if condition_number(fisher) <= WELL_CONDITIONED or not math.isfinite(x.double().norm()):
         yield closeness
         return
@@ -88,20 +106,17 @@ def judge(evaluation: Evaluation) -> Iterator[Check]:
     # Iterates of an ill-conditioned system part ways in any precision, so judge where they lead.
     b, dtype = evaluation.inputs["b"], evaluation.dtype
     narrow = {name: tensor.to(dtype) for name, tensor in evaluation.inputs.items()}
-    reached, yardstick, best = (
+    initial, reached, yardstick, best = (
         float(0.5 * point @ fisher @ point - b @ point)
-        for point in (x.double(), textbook(**narrow, **evaluation.options).double(), iterate)
+        for point in (start, x.double(), textbook(**narrow, **evaluation.options).double(), iterate)
     )
     # A yardstick that broke down excuses nothing: the objective must still fall.
-    yardstick = min(yardstick, 0.0) if math.isfinite(yardstick) else 0.0
+    yardstick = min(yardstick, initial) if math.isfinite(yardstick) else initial
     blur = torch.finfo(dtype).eps / 2 * iterate.abs()
     rounding = float((fisher @ iterate - b).abs() @ blur + blur @ fisher.abs() @ blur)
-    allowed = 1e-3 * abs(best) + rounding
     yield Check(
         "objective",
-        max(reached - max(yardstick, best), 0) / allowed
-        if allowed
-        else float(reached > 0) * math.inf,
+        max(reached - max(yardstick, best), 0) / max(1e-3 * (initial - best) + rounding, 1e-300),
         f"is {reached:.6g}; published reaches {yardstick:.6g}, exact arithmetic {best:.6g}",
         error=closeness.error,
         noise_floor=closeness.noise_floor,
@@ -121,6 +136,36 @@ def workloads(adapt: Callable[[Maker], Maker]) -> list[Workload]:
     ]
 
 
+def random_system(rows: int, width: int, *, warm: bool = False) -> Maker:
+    def make(generator: torch.Generator) -> Inputs:
+        grad_logp = torch.randn(rows, width, generator=generator)
+        b, guess = torch.randn(2, width, generator=generator)
+        return {"grad_logp": grad_logp, "b": b} | ({"x0": guess / rows} if warm else {})
+
+    return make
+
+
+MATRICES = [
+    "ordinary",
+    "tiny",
+    "small",
+    "large",
+    *regimes.VALUES,
+    *regimes.CONDITIONING,
+    *regimes.LAYOUTS,
+]
+HARD = [
+    HardInputs(random_system, (300, 40), ("grad_logp",), MATRICES),
+    HardInputs(random_system, (300, 40), ("b",), [*regimes.SCALES, *regimes.VALUES], suffix="b"),
+    HardInputs(
+        partial(random_system, warm=True),
+        (300, 40),
+        ("grad_logp",),
+        ["ordinary", "condition_1e2"],
+        {"nsteps": 4, "damping": 2.0},
+        suffix="warm",
+    ),
+]
 ONE_PRODUCT = Variant("torch_mv", one_product, role="reference")
 
 conjugate_gradient = FunctionRoutine(
@@ -128,6 +173,7 @@ conjugate_gradient = FunctionRoutine(
     oracle=oracle,
     bound=None,
     judge=judge,
+    hard=HARD,
     variants=[*ours_and_published("conjugate_gradient"), ONE_PRODUCT],
     workloads=workloads(linear_system),
 )

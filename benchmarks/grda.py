@@ -1,12 +1,14 @@
 """gRDA."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradgauge import OptimizerRoutine, Variant, Workload, stepwise
+from gradgauge import Check, Evaluation, OptimizerRoutine, Variant, Workload, stepwise
 
+from ._histories import hard_histories
 from ._models import gpt2_small, many_small, random_parameters, resnet50
 from ._real import language_model_parameters
 from ._variants import EVERY_WIDTH, ours_and_published
@@ -27,6 +29,26 @@ def rule(
     return torch.nn.functional.softshrink(accumulator, threshold)
 
 
+def judge_zeros(evaluation: Evaluation) -> Iterator[Check]:
+    """The zeros are the oracle's, except where |A| is within rounding of T."""
+    dtype = evaluation.dtype
+    eps = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+    for index, (weight, (right, state)) in enumerate(
+        zip(evaluation.value, evaluation.expected, strict=True)
+    ):
+        if state and weight.isfinite().all():
+            size, threshold = state["accumulator"].abs(), state["threshold"]
+            # A weight that the dtype cannot tell from 0 is unclear too.
+            clear = (size - threshold).abs() > 4 * eps * size.max() + torch.finfo(
+                dtype
+            ).tiny * torch.finfo(dtype).eps
+            wrong = (((weight == 0) != (right == 0)) & clear).nonzero()[:, 0].tolist()
+            places = (
+                f"weights[{index}][{i}] is {weight[i]:.9g}, should be {right[i]:.9g}" for i in wrong
+            )
+            yield Check.that("zeros", not wrong, next(places, ""))
+
+
 def sgd(params: list[Tensor], lr: float, **_: float) -> torch.optim.SGD:
     return torch.optim.SGD(params, lr, foreach=True)
 
@@ -38,6 +60,15 @@ grda = OptimizerRoutine(
     oracle=stepwise(rule),
     tolerance=1e-5,
     carrier="accumulator",
+    yardstick="published",
+    judge=judge_zeros,
+    hard=hard_histories(
+        plain=PRUNING,
+        full={"lr": 0.05, "c": 0.05, "mu": 0.7},
+        as_sgd={"c": 0.0},
+        all_pruned={"c": 100.0},
+        slow_growth={"mu": 0.1},
+    ),
     variants=[*ours_and_published("GRDA", fused=True), Variant("torch_sgd", sgd, role="reference")],
     workloads=[
         Workload("resnet50", random_parameters(resnet50), PRUNING, EVERY_WIDTH, threaded=True),

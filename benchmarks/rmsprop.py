@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gradgauge import OptimizerRoutine, Variant, Workload, stepwise
 
+from ._histories import hard_histories
 from ._models import gpt2_small, many_small, random_parameters, resnet50
 from ._real import language_model_parameters
 from ._variants import EVERY_WIDTH, WITH_BFLOAT16, ours_and_published
@@ -25,15 +26,18 @@ def rule(
     maximize: bool = False,
     master_weights: bool = False,
 ) -> Tensor:
+    state["step"] = state.get("step", 0) + 1
     if master_weights:
         weight = state.get("master_weight", weight)
     g = (-grad if maximize else grad) + weight_decay * weight
     if centered:
         # Equal to E[g^2] - E[g]^2, which under a steady gradient cancels even in float64.
         mean = state.get("grad_avg", 0.0)
-        before = state.get("variance", state.get("square_avg", 0.0) - mean**2)
+        derived = torch.as_tensor(state.get("square_avg", 0.0) - mean**2).clamp_min(0)
+        before = state.get("variance", derived)
         spread = state["variance"] = alpha * (before + (1 - alpha) * (g - mean) ** 2)
         state["grad_avg"] = mean + (1 - alpha) * (g - mean)
+        state["square_avg"] = spread + state["grad_avg"] ** 2
     else:
         spread = state["square_avg"] = alpha * state.get("square_avg", 0.0) + (1 - alpha) * g**2
     direction: Tensor = g / (spread.sqrt() + eps)
@@ -48,6 +52,7 @@ def rule(
 
 
 CENTERED = {"centered": True, "momentum": 0.9}
+ONLY_OURS = ("master_weights",)
 RESNET50, GPT2, SMALL = map(random_parameters, (resnet50, gpt2_small, many_small))
 
 rmsprop = OptimizerRoutine(
@@ -55,10 +60,22 @@ rmsprop = OptimizerRoutine(
     oracle=stepwise(rule),
     tolerance=1e-5,
     carrier="master_weight",
+    yardstick="torch",
+    hard=hard_histories(
+        plain={},
+        full={**CENTERED, "lr": 1e-3},
+        centered={"centered": True},
+        momentum={"momentum": 0.9},
+        decay={"weight_decay": 0.1},
+        maximize={"maximize": True, "weight_decay": 0.1},
+        alpha_and_eps={"alpha": 0.5, "eps": 1e-3},
+        master={"master_weights": True, "lr": 1e-5, "weight_decay": 0.1},
+        master_full={"master_weights": True, **CENTERED},
+    ),
     variants=[
-        *ours_and_published("FusedRMSprop", fused=True),
-        Variant("torch", torch.optim.RMSprop, {"foreach": False}),
-        Variant("torch_foreach", torch.optim.RMSprop, {"foreach": True}),
+        *ours_and_published("FusedRMSprop", fused=True, published_lacks=("maximize", *ONLY_OURS)),
+        Variant("torch", torch.optim.RMSprop, {"foreach": False}, lacks=ONLY_OURS),
+        Variant("torch_foreach", torch.optim.RMSprop, {"foreach": True}, lacks=ONLY_OURS),
     ],
     workloads=[
         Workload("resnet50", RESNET50, dtypes=EVERY_WIDTH, threaded=True),

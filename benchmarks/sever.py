@@ -1,15 +1,25 @@
 """Sever."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradgauge import Bound, Check, Evaluation, FunctionRoutine, grade
+from gradgauge import Bound, Check, Evaluation, FunctionRoutine, HardInputs, Probe, grade, regimes
 
+from ._samples import Maker, synthetic, with_broken_rows
 from ._variants import ours_and_published
-from .conjugate_gradient import ONE_PRODUCT, krylov_minimiser, workloads
+from .conjugate_gradient import (
+    ITERATE_BOUND,
+    ONE_PRODUCT,
+    WELL_CONDITIONED,
+    condition_number,
+    damped_fisher,
+    krylov_minimiser,
+    workloads,
+)
 
 RECALL_MARGIN = 0.02
 # Where the oracle's cosine to the clean direction reaches the first, a variant's must the second.
@@ -40,6 +50,8 @@ def oracle(
     finite = loss_grad.isfinite().all(1) & grad_logp.isfinite().all(1)
     kept, quota = finite.nonzero()[:, 0], round(len(grad_logp) * fraction)
     x = grad_logp.new_zeros(grad_logp.shape[1])
+    if not len(kept):
+        return Filtered(x, kept, x)
     for _ in range(rounds):
         x = solve(kept, x)
         residuals = (grad_logp * (grad_logp @ x)[:, None]).sub_(loss_grad)[kept]
@@ -80,7 +92,8 @@ def judge(evaluation: Evaluation) -> Iterator[Check]:
     # Once the outliers are gone the scores are close, and filters part on which good rows to drop.
     # So the distance from the oracle's direction is reported, and the cosine judged.
     distance = grade("direction", direction, expected.direction, Bound(norm=1.0))
-    mine, best = (cosine(d, expected.clean_direction) for d in (direction, expected.direction))
+    rounded = expected.direction.to(direction.dtype)
+    mine, best = (cosine(d, expected.clean_direction) for d in (direction, rounded))
     shortfall = max(1 - mine, 0) / (1 - REQUIRED_COSINE) if best >= ORACLE_COSINE else 0.0
     yield Check(
         "direction",
@@ -91,12 +104,61 @@ def judge(evaluation: Evaluation) -> Iterator[Check]:
     )
 
 
+def direction_solves_the_kept_rows(probe: Probe) -> Iterator[Check]:
+    """Where conjugate gradient has as many steps as unknowns, its answer is the exact one."""
+    options, (direction, kept) = probe.options, probe.run(probe.inputs).value
+    loss_grad, grad_logp = (
+        probe.inputs[name][kept].double() for name in ("loss_grad", "grad_logp")
+    )
+    grad_logp /= len(kept) ** 0.5 if options.get("normalize") else 1
+    fisher = damped_fisher(grad_logp, options.get("damping", 0.1))
+    solved = options.get("refit", True) and len(fisher) <= options.get("nsteps", 10)
+    if (
+        solved
+        and len(kept)
+        and fisher.isfinite().all()
+        and condition_number(fisher) <= WELL_CONDITIONED
+    ):
+        exact = torch.linalg.solve(fisher, loss_grad.mean(0))
+        check = grade("direction on the kept rows", direction, exact, ITERATE_BOUND)
+        yield Check(check.quantity, check.bound_used, check.detail)
+
+
+def hard_inputs(suffix: str, samples: Callable[[int, int], Maker], **options: Any) -> HardInputs:
+    return HardInputs(samples, (1000, 8), (), ["ordinary"], options, suffix, searched=False)
+
+
+HARD = [
+    HardInputs(
+        synthetic, (1000, 8), ("loss_grad",), ["ordinary", *regimes.SCALES, "zeros"], searched=False
+    ),
+    HardInputs(synthetic, (1000, 8), ("loss_grad", "grad_logp"), regimes.LAYOUTS, searched=False),
+    HardInputs(
+        partial(synthetic, share=0),
+        (1000, 8),
+        ("loss_grad", "grad_logp"),
+        ["ties", "sparse"],
+        {"rounds": 1},
+        "clean",
+    ),
+    HardInputs(synthetic, (2000, 50), (), ["ordinary"], suffix="wide", searched=False),
+    hard_inputs("few", partial(synthetic, share=0.02)),
+    hard_inputs("many", partial(synthetic, share=0.18, strength=100)),
+    hard_inputs("common_gradient", partial(synthetic, common=50)),
+    hard_inputs("not_finite", with_broken_rows),
+    hard_inputs("normalized", synthetic, normalize=True, damping=1.0),
+    hard_inputs("unrefitted", synthetic, refit=False),
+    hard_inputs("two_rounds", synthetic, rounds=2, fraction=0.07),
+]
+
 sever = FunctionRoutine(
     name="sever",
     oracle=oracle,
     bound=None,
     judge=judge,
+    invariants=[direction_solves_the_kept_rows],
+    hard=HARD,
     hidden=("outliers",),
-    variants=[*ours_and_published("sever"), ONE_PRODUCT],
+    variants=[*ours_and_published("sever", published_lacks=("refit",)), ONE_PRODUCT],
     workloads=workloads(lambda samples: samples),
 )

@@ -1,15 +1,28 @@
 """The elementary symmetric polynomials, and the smooth top-k loss built on them."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gradgauge import Bound, FunctionRoutine, Variant, Workload
+from gradgauge import (
+    Bound,
+    Check,
+    FunctionRoutine,
+    HardInputs,
+    Probe,
+    Variant,
+    Workload,
+    grade,
+    invariants,
+    regimes,
+)
 
-from ._scores import normal_scores, real_scores
+from ._scores import Maker, normal_scores, real_scores, unmask_labels
 from ._variants import EVERY_WIDTH, ours_and_published
 
 MASKED_BELOW = -0.99e9
@@ -102,6 +115,66 @@ def workloads(*names: str, **options: Any) -> list[Workload]:
     ]
 
 
+def hard_inputs(*names: str, **options: Any) -> list[HardInputs]:
+    def sized(rows: int, classes: int) -> Maker:
+        return normal_scores(rows, classes, *names)
+
+    def of(shape: tuple[int, int], chosen: list[str], suffix: str, **more: Any) -> HardInputs:
+        fewest = more["k"] + len(names) - 1  # The target is no rival of its own.
+        return HardInputs(
+            sized,
+            shape,
+            names[:1],
+            chosen,
+            options | more,
+            suffix,
+            fewest,
+            searched=more["k"] <= 5,
+            repair=unmask_labels(*names),
+        )
+
+    every = ["ordinary", *regimes.SCALES, *regimes.VALUES, *regimes.LOGITS, *regimes.LAYOUTS]
+    few = ["ordinary", "large", "log_probabilities", "zeros"]
+    sets = [
+        of((64, 100), every, "", k=5),
+        of((16, 100), [*few, "fewest_columns"], "k1", k=1),
+        replace(of((2, 10_000), few, "k50", k=50), dtypes=("float32",)),
+    ]
+    if len(names) > 1:
+        sets.append(of((64, 12), [*few, "small"], "cold", k=3, tau=0.01, alpha=0.5))
+    return sets
+
+
+def gradient_is_a_share(probe: Probe) -> Iterator[Check]:
+    """The gradient of log S_j lies in [0, 1] and sums to j."""
+    for column, degree in enumerate((probe.options["k"] - 1, probe.options["k"])):
+        upstream = torch.eye(2)[column].expand(*probe.inputs["x"].shape[:-1], 2)
+        value, gradients = probe.run(probe.inputs, upstream)
+        shares = gradients["x"]
+        inside = grade(
+            "gradient in [0, 1]", shares, shares.double().nan_to_num().clamp(0, 1), GRADIENT
+        )
+        yield Check(inside.quantity, inside.bound_used, inside.detail)
+        sums = shares.double().sum(-1)
+        right = degree * (value[..., column] > -math.inf).double()
+        info = torch.finfo(probe.dtype)
+        allowed = (
+            degree * max(100 * min(info.eps, 2**-23), info.eps)
+            + shares.shape[-1] * info.tiny * info.eps
+        )
+        if sums.numel():
+            off = (sums - right).abs().nan_to_num(math.inf).flatten()
+            row = int(off.argmax())
+            detail = f"row {row} sums to {sums.flatten()[row]:.9g}, not {right.flatten()[row]:g}"
+            yield Check("gradient's sum", float(off[row] and off[row] / allowed), detail)
+
+
+def per_temperature(tau: float = 1.0, **_: Any) -> Tensor:
+    return torch.tensor(max(1, 1 / tau))
+
+
+GRADIENT = Bound(absolute=1e-5)
+
 log_esp = FunctionRoutine(
     name="log_esp",
     oracle=log_esp_oracle,
@@ -109,7 +182,13 @@ log_esp = FunctionRoutine(
     # `relative` allows two units in its last place.
     bound=Bound(absolute=4e-6, scale=one_plus_top_magnitudes, relative=2**-22),
     gradients=("x",),
-    gradient_bound=Bound(absolute=1e-5),
+    gradient_bound=GRADIENT,
+    invariants=[
+        gradient_is_a_share,
+        invariants.shift("x", GRADIENT),
+        invariants.permutation("x", GRADIENT),
+    ],
+    hard=hard_inputs("x"),
     variants=[*ours_and_published("log_esp"), Variant("torch", plain_log_esp)],
     workloads=workloads("x"),
 )
@@ -119,7 +198,13 @@ topk_loss = FunctionRoutine(
     oracle=loss_oracle,
     bound=Bound(absolute=1e-5, relative=1e-5),
     gradients=("scores",),
-    gradient_bound=Bound(absolute=1e-5),
+    gradient_bound=GRADIENT,
+    second_derivative_bound=Bound(absolute=1e-5, scale=per_temperature),
+    invariants=[
+        invariants.shift("scores", GRADIENT),
+        invariants.permutation("scores", GRADIENT, labels="target"),
+    ],
+    hard=hard_inputs("scores", "target", reduction="none"),
     variants=[
         *ours_and_published("smooth_topk_loss"),
         Variant("torch", plain_loss),

@@ -1,6 +1,9 @@
 """Speed, memory and numerical accuracy of PyTorch optimizers and gradient routines."""
 
+from gradgauge.declarations import invariants, regimes
 from gradgauge.declarations.cache import cached
+from gradgauge.declarations.hard import HardInputs
+from gradgauge.declarations.invariants import Probe
 from gradgauge.declarations.oracle import stepwise
 from gradgauge.declarations.routine import (
     Evaluation,
@@ -21,8 +24,10 @@ __all__ = [
     "Check",
     "Evaluation",
     "FunctionRoutine",
+    "HardInputs",
     "Inputs",
     "OptimizerRoutine",
+    "Probe",
     "SamplerRoutine",
     "Unavailable",
     "UsageError",
@@ -30,6 +35,8 @@ __all__ = [
     "Workload",
     "cached",
     "grade",
+    "invariants",
     "load",
+    "regimes",
     "stepwise",
 ]

@@ -46,6 +46,8 @@ class Filters:
     devices: Sequence[str] = ()
     threads: Sequence[str] = ()
     quick: bool = False
+    # The hard inputs in place of the workloads for timing. Those are still found by name.
+    hard: bool = False
 
 
 def select(suite: Suite, filters: Filters) -> list[Group]:
@@ -53,7 +55,8 @@ def select(suite: Suite, filters: Filters) -> list[Group]:
     _require_matches("routine", filters.routines, suite.routines)
     routines = [r for r in suite.routines.values() if _matches(r.name, filters.routines)]
     _require_matches("variant", filters.variants, (v.name for r in routines for v in r.variants))
-    _require_matches("workload", filters.workloads, (w.name for r in routines for w in r.workloads))
+    names = (workload.name for routine in routines for workload in _candidates(routine, filters))
+    _require_matches("workload", filters.workloads, names)
     for dtype in filters.dtypes:
         if dtype not in DTYPES:
             raise unknown("dtype", dtype, DTYPES)
@@ -80,8 +83,15 @@ def declared_combinations(workload: Workload) -> list[tuple[str, str]]:
     return combinations
 
 
+def _candidates(routine: Routine, filters: Filters) -> Sequence[Workload]:
+    if not filters.hard:
+        return routine.workloads
+    named = [w for w in routine.workloads if routine.hard and w.name in filters.workloads]
+    return [*routine.hard_workloads, *named]
+
+
 def _groups(routine: Routine, filters: Filters) -> Iterator[Group]:
-    for workload in routine.workloads:
+    for workload in _candidates(routine, filters):
         if not _matches(workload.name, filters.workloads):
             continue
         if filters.quick and not filters.workloads and workload.tier != "quick":
@@ -91,6 +101,8 @@ def _groups(routine: Routine, filters: Filters) -> Iterator[Group]:
                 variant.name
                 for variant in routine.variants
                 if _matches(variant.name, filters.variants)
+                and variant.takes(workload.options)
+                and not (filters.hard and variant.role == "reference")
                 and (device == "cpu" or not variant.cpu_only)
             )
             for dtype, threads in _combinations(workload, filters, device) if variants else ():
@@ -99,7 +111,9 @@ def _groups(routine: Routine, filters: Filters) -> Iterator[Group]:
 
 def _combinations(workload: Workload, filters: Filters, device: str) -> list[tuple[str, int]]:
     pairs = declared_combinations(workload)[: 1 if filters.quick else None]
-    if filters.dtypes:
+    if filters.hard:  # A regime's values may not fit another dtype.
+        pairs = [(d, "1") for d in workload.dtypes if not filters.dtypes or d in filters.dtypes]
+    elif filters.dtypes:
         pairs = [
             pair
             for dtype in filters.dtypes

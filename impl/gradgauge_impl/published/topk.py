@@ -40,7 +40,7 @@ def smooth_topk_loss(
     if hard.any():
         losses[hard] = hard_topk_loss(rows[hard], labels[hard], k=k, alpha=alpha, reduction=None)
         rows, labels = rows[~hard], labels[~hard]
-    if len(rows):
+    if len(rows) or not len(hard):
         own, others = _split(rows / (k * tau), labels)
         lower, upper = log_esp(others, k, p=p, thresh=thresh).unbind(1)
         without_margin = lower + own

@@ -9,10 +9,12 @@ import typer
 from gradgauge.cli.listing import list_cases
 from gradgauge.cli.output import errors
 from gradgauge.cli.run import run
+from gradgauge.cli.verify import verify
 from gradgauge.errors import UsageError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("run")(run)
+app.command("verify")(verify)
 app.command("list")(list_cases)
 
 

@@ -1,17 +1,21 @@
 """`gradgauge list`."""
 
-from rich import box
-from rich.table import Table
+from dataclasses import replace
+from typing import Annotated
+
+import typer
 
 from gradgauge.cases import select
 from gradgauge.cli import options
 from gradgauge.cli.output import console
 from gradgauge.declarations.project import find_project
 from gradgauge.declarations.suite import load_suite
+from gradgauge.reports.terminal import plain_table
 
 
 def list_cases(
     quick: options.Quick = False,
+    hard: Annotated[bool, typer.Option("--hard", help="The cases of `verify` instead.")] = False,
     routine: options.Routines = None,
     variant: options.Variants = None,
     workload: options.Workloads = None,
@@ -21,10 +25,9 @@ def list_cases(
 ) -> None:
     """Show the cases that `run` would measure."""
     suite = load_suite(find_project().suite)
-    groups = select(
-        suite, options.filters(routine, variant, workload, dtype, device, threads, quick=quick)
-    )
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    filters = options.filters(routine, variant, workload, dtype, device, threads, quick=quick)
+    groups = select(suite, replace(filters, hard=hard))
+    table = plain_table("")
     for heading in ("routine", "workload", "dtype", "device", "threads"):
         table.add_column(heading, no_wrap=True)
     table.add_column("variants", overflow="fold")

@@ -1,5 +1,6 @@
 """Options that several commands take."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -23,6 +24,9 @@ Devices = Annotated[Names, _filter("--device", "Where to run: cpu unless given."
 Threads = Annotated[Names, _filter("--threads", "A number of threads, or 'all'.")]
 Quick = Annotated[
     bool, typer.Option("--quick", help="Only the small workloads, in float32 on one thread.")
+]
+Out = Annotated[
+    Path, typer.Option(help="The folder for the report. An earlier one in it is replaced.")
 ]
 Timeout = Annotated[
     float, typer.Option(min=1, help="Seconds without progress after which a case counts as hung.")

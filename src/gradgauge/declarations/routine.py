@@ -1,13 +1,16 @@
 """The three kinds of routine."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradgauge.declarations.names import check_name, check_unique
+from gradgauge.declarations.hard import HardInputs
+from gradgauge.declarations.invariants import Invariant
+from gradgauge.declarations.names import DTYPES, check_name, check_unique
 from gradgauge.declarations.variant import Variant
 from gradgauge.declarations.workload import Inputs, Workload
 from gradgauge.grading.bounds import Bound
@@ -23,19 +26,40 @@ class Routine:
     oracle: Callable[..., Any]
     variants: Sequence[Variant]
     workloads: Sequence[Workload]
+    # What `verify` runs on. Without any, it takes the quick workloads in every dtype.
+    hard: Sequence[HardInputs] = ()
 
     def __post_init__(self) -> None:
         check_name("routine", self.name)
         if not self.variants or not self.workloads:
             raise ValueError(f"routine {self.name!r} needs a variant and a workload")
         check_unique(f"variant of {self.name}", (variant.name for variant in self.variants))
-        check_unique(f"workload of {self.name}", (workload.name for workload in self.workloads))
+        check_unique(f"workload of {self.name}", (w.name for w in self._every_workload))
+
+    @cached_property
+    def hard_workloads(self) -> list[Workload]:
+        if not self.hard:
+            return [replace(w, dtypes=tuple(DTYPES)) for w in self.workloads if w.tier == "quick"]
+        return [workload for inputs in self.hard for workload in inputs.workloads()]
+
+    @property
+    def _every_workload(self) -> list[Workload]:
+        return [*self.workloads, *(self.hard_workloads if self.hard else ())]
+
+    def searched_inputs(self, variant: str, dtype: str) -> list[HardInputs]:
+        return [
+            inputs
+            for inputs in self.hard
+            if inputs.searched
+            and self.variant(variant).takes(inputs.options)
+            and dtype in (inputs.dtypes or DTYPES)
+        ]
 
     def variant(self, name: str) -> Variant:
         return {variant.name: variant for variant in self.variants}[name]
 
     def workload(self, name: str) -> Workload:
-        return {workload.name: workload for workload in self.workloads}[name]
+        return {workload.name: workload for workload in self._every_workload}[name]
 
 
 @dataclass(frozen=True)
@@ -61,7 +85,9 @@ class FunctionRoutine(Routine):
     # The inputs to differentiate by. One call is then the forward and the backward pass.
     gradients: tuple[str, ...] = ()
     gradient_bound: Bound | None = None  # By default, `bound`.
+    second_derivative_bound: Bound | None = None  # By default, the gradients'.
     judge: Callable[[Evaluation], Iterable[Check]] | None = None
+    invariants: Sequence[Invariant] = ()
     # Inputs for the oracle's eyes alone, such as where the outliers were planted.
     hidden: tuple[str, ...] = ()
 
@@ -83,6 +109,10 @@ class OptimizerRoutine(Routine):
     # The oracle's state entry, if any, that holds the running weights in place of the parameter.
     # Variants keep it in float32 or wider, so its rounding is the one that adds up.
     carrier: str | None = None
+    # The variant whose drift, twice over, limits every variant's from 1,000 steps on.
+    yardstick: str | None = None
+    # Further checks of one step. It gets the new weights, and the oracle's with their states.
+    judge: Callable[[Evaluation], Iterable[Check]] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

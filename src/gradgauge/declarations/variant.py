@@ -26,6 +26,8 @@ class Variant:
     # Fits the target to the routine's arguments: called as `through(target, ...)`.
     through: Callable[..., Any] | None = None
     cpu_only: bool = False
+    # Options that it does not have. It is left out of the workloads that set them.
+    lacks: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         check_name("variant", self.name)
@@ -33,6 +35,9 @@ class Variant:
             raise unknown("role", self.role, get_args(Role))
         if isinstance(self.target, str) and self.target.count(":") != 1:
             raise ValueError(f"a target is written 'module:name', got {self.target!r}")
+
+    def takes(self, options: Mapping[str, Any]) -> bool:
+        return not any(name in options for name in self.lacks)
 
     def load(self) -> Callable[..., Any]:
         target = resolve(self.target) if isinstance(self.target, str) else self.target

@@ -17,7 +17,9 @@ Tier = Literal["quick", "standard", "large"]
 @dataclass(frozen=True)
 class Workload:
     name: str
-    # Makes the inputs on the CPU. An optimizer's are the lists "weights" and "grads".
+    # Makes the inputs on the CPU. An optimizer's are the lists "weights" and "grads"; or, in place
+    # of "grads", a "history" with a row for each step, and optionally "lr_factors" (step) and
+    # "skipped" (step, tensor).
     make: Callable[[torch.Generator], Inputs]
     # Keyword arguments for every variant and the oracle.
     options: Mapping[str, Any] = field(default_factory=dict)

@@ -6,9 +6,13 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from gradgauge.grading.bounds import HALF_DTYPES, Bound, precision, rounding, unit_roundoff
 from gradgauge.grading.checks import Check
+
+# Under a bound on the norm, smaller elements count their units in the last place as if this large.
+_SMALLEST_COUNTED = 1e-5
 
 
 def grade(
@@ -42,7 +46,7 @@ def grade(
         error=ratio(l2(distance), max(l2(magnitude), l2(allowed))),
         noise_floor=unit_roundoff(got.dtype),
         largest_error=float(distance.max()),
-        ulps=_ulps(distance, want, got.dtype),
+        ulps=_ulps(distance, magnitude.maximum(allowed), got.dtype),
     )
 
 
@@ -72,7 +76,9 @@ def grade_by_norm(quantity: str, pieces: Iterable[Piece], limit: float, size: fl
         slack = math.hypot(slack, l2(piece.slack))
         peaks = float(beyond.max()), float(distance.max())
         largest = max(largest, peaks[1])
-        ulps = max(ulps, _ulps(distance, piece.want, piece.got.dtype))
+        magnitude = piece.want.abs().nan_to_num_(0, 0, 0)
+        magnitude.clamp_min_(_SMALLEST_COUNTED * float(magnitude.max()))
+        ulps = max(ulps, _ulps(distance, magnitude, piece.got.dtype))
         floor = unit_roundoff(piece.got.dtype)
         if peaks > worst:
             ranking = beyond if peaks[0] else distance
@@ -97,6 +103,21 @@ def distances(got: Tensor, want: Tensor) -> Tensor:
     # A right value beyond the dtype's range rounds to infinity.
     agree = (wide.isinf() & (wide == want.to(got.dtype))) | (wide.isnan() & want.isnan())
     return distance.nan_to_num_(math.inf, math.inf).masked_fill_(agree, 0)
+
+
+def identical(first: object, second: object) -> bool:
+    """Whether two nests of tensors hold the same values. NaN equals NaN."""
+    left, right = tree_leaves(first), tree_leaves(second)
+    return len(left) == len(right) and all(map(_same_leaf, left, right))
+
+
+def _same_leaf(first: object, second: object) -> bool:
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        return type(first) is type(second) and first == second
+    first, second = first.detach().cpu(), second.detach().cpu()
+    return first.shape == second.shape and bool(
+        ((first == second) | (first.isnan() & second.isnan())).all()
+    )
 
 
 def worst_element(name: str, got: Tensor, want: Tensor, ranking: Tensor) -> str:
@@ -125,9 +146,10 @@ def ratio(part: float, whole: float) -> float:
     return part / whole if whole else math.inf
 
 
-def _ulps(distance: Tensor, want: Tensor, dtype: torch.dtype) -> float:
+def _ulps(distance: Tensor, magnitude: Tensor, dtype: torch.dtype) -> float:
+    """Callers floor the magnitude: any error in a right value of 0 is countless units."""
     info = torch.finfo(dtype)
-    binade = want.abs().nan_to_num_(0, 0, 0).clamp_min_(info.tiny).log2_().floor_().exp2_()
+    binade = magnitude.clamp_min_(info.tiny).log2_().floor_().exp2_()
     return float((distance / binade).max()) / info.eps
 
 

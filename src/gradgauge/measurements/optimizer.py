@@ -1,37 +1,29 @@
 """Trials of an optimizer. It is judged on its update: the weights' size hides a wrong step."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
-from torch import Tensor
-from torch.optim import Optimizer
 
 from gradgauge.declarations.routine import OptimizerRoutine
 from gradgauge.declarations.variant import Variant
-from gradgauge.grading.bounds import compute_dtype, precision, rounding
-from gradgauge.grading.checks import Check
-from gradgauge.grading.tensors import Piece, grade_by_norm, l2
-from gradgauge.measurements.trial import Call, Trial, copy_to
+from gradgauge.grading.bounds import precision
+from gradgauge.grading.checks import Check, worst_of_each
+from gradgauge.grading.tensors import identical
+from gradgauge.measurements import trajectory
+from gradgauge.measurements.one_step import check_one_step
+from gradgauge.measurements.stepping import Factory, Stepper, step_count
+from gradgauge.measurements.trial import Call, Trial
 
-# Enough for every piece of state to be written, read back and used.
-_STEPS = 3
-
-
-@dataclass(frozen=True)
-class _Expected:
-    weights: list[Tensor]
-    slack: list[Tensor]
-    update_norm: float
+_STEPS_AFTER_RESUMING = 3
 
 
 class OptimizerTrial(Trial[OptimizerRoutine]):
-    _expected: _Expected | None = None
+    _path: dict[int, trajectory.Waypoint] | None = None
+    _yardstick_drift: dict[int, float] | None = None
 
     def prepare(self, variant: Variant) -> Call:
-        params, optimizer = self._start(variant.load(), self.dtype, self.device)
-        self._feed(params, step=0)
+        stepper = self._start(variant.load())
+        stepper.feed()
+        optimizer, params = stepper.optimizer, stepper.params
 
         def reverse_gradients() -> None:
             # Under a steady gradient the weights run away and a centered variance dies out.
@@ -40,57 +32,67 @@ class OptimizerTrial(Trial[OptimizerRoutine]):
         return Call(optimizer.step, reverse_gradients, state=lambda: list(optimizer.state.values()))
 
     def consult_oracle(self) -> None:
-        params, oracle = self._start(self.routine.oracle, torch.float64, "cpu")
-        slack = [torch.zeros_like(param) for param in params]
-        carriers: list[Tensor | None] = []
-        for step in range(_STEPS):
-            self._feed(params, step)
-            oracle.step()
-            carriers = [oracle.state[param].get(self.routine.carrier) for param in params]
-            for total, param, carrier in zip(slack, params, carriers, strict=True):
-                total += self._rounding_of_step(param.detach(), carrier, total)
-        weights = [param.detach() for param in params]
-        for total, weight, carrier in zip(slack, weights, carriers, strict=True):
-            if carrier is not None:
-                total += rounding(weight, self.dtype) + rounding(carrier, compute_dtype(self.dtype))
-        starts = self.inputs["weights"]
-        moves = (l2(weight - start) for weight, start in zip(weights, starts, strict=True))
-        self._expected = _Expected(weights, slack, math.hypot(*moves))
+        oracle = Stepper(self.routine.oracle, self.inputs, self.options, torch.float64, "cpu")
+        steps = step_count(self.inputs)
+        stops = trajectory.checkpoints(steps) if "history" in self.inputs else [steps]
+        self._path = trajectory.follow(oracle, stops, self.dtype, self.routine.carrier)
 
     def forget_oracle(self) -> None:
-        self._expected = None
+        self._path = self._yardstick_drift = None
 
     def check(self, variant: Variant) -> list[Check]:
-        want = self._expected
-        assert want is not None
-        params, optimizer = self._start(variant.load(), self.dtype, self.device)
-        for step in range(_STEPS):
-            self._feed(params, step)
-            optimizer.step()
-        del optimizer
-        pieces = (
-            Piece(f"weights[{index}]", param.detach(), want.weights[index], want.slack[index])
-            for index, param in enumerate(params)
-        )
-        limit = self.routine.tolerance * precision(self.dtype) * want.update_norm
-        return [grade_by_norm(f"update over {_STEPS} steps", pieces, limit, want.update_norm)]
+        stepper, steps = self._start(variant.load()), step_count(self.inputs)
+        for _ in range(steps):
+            stepper.step()
+        assert self._path is not None
+        return [
+            self._path[steps].grade(f"update over {steps} steps", stepper.weights, self._tolerance)
+        ]
 
-    def _start(
-        self, factory: Callable[..., Optimizer], dtype: torch.dtype, device: str
-    ) -> tuple[list[Tensor], Optimizer]:
-        params = [copy_to(w, dtype, device).requires_grad_() for w in self.inputs["weights"]]
-        return params, factory(params, **self.options)
+    def check_thoroughly(self, variant: Variant) -> list[Check]:
+        assert self._path is not None
+        factory, steps = variant.load(), step_count(self.inputs)
+        stepper, drift = self._start(factory), trajectory.Drift(self._path, self._tolerance)
+        checks: list[Check] = []
+        twin = None
+        for step in range(1, steps + 1):
+            if step == max(steps - _STEPS_AFTER_RESUMING, 1) + 1:
+                twin = stepper.resumed(factory, self.dtype, self.device)
+            if step in self._path or steps <= _STEPS_AFTER_RESUMING:
+                checks += check_one_step(self.routine, stepper, self.options, self.dtype)
+            else:
+                stepper.step()
+            if not drift.observe(step, stepper.weights):
+                break
+            if twin is not None:
+                twin.step()
+        else:
+            if twin is not None:
+                same = identical(twin.weights, stepper.weights)
+                checks.append(Check.that("saving and resuming", same, "changes the weights' bits"))
+        return [drift.verdict(self._yardstick()), *worst_of_each(checks)]
 
-    def _feed(self, params: list[Tensor], step: int) -> None:
-        for param, grad in zip(params, self.inputs["grads"], strict=True):
-            # Rotating gives each step other gradients without another rounding.
-            rotated = grad.roll(step) if step else grad
-            if param.grad is None:
-                param.grad = torch.empty_like(param)
-            # In place, because optimizers that pack their gradients would miss a new tensor.
-            param.grad.copy_(rotated)
+    @property
+    def _tolerance(self) -> float:
+        return self.routine.tolerance * precision(self.dtype)
 
-    def _rounding_of_step(self, weight: Tensor, carrier: Tensor | None, so_far: Tensor) -> Tensor:
-        if carrier is None:
-            return rounding(weight.abs().add_(so_far), self.dtype)
-        return rounding(carrier, compute_dtype(self.dtype))
+    def _start(self, factory: Factory) -> Stepper:
+        return Stepper(factory, self.inputs, self.options, self.dtype, self.device)
+
+    def _yardstick(self) -> dict[int, float]:
+        """The drift of the variant that sets the limit for long runs, where it can run."""
+        assert self._path is not None
+        if self._yardstick_drift is None:
+            self._yardstick_drift = {}
+            name, steps = self.routine.yardstick, step_count(self.inputs)
+            if (
+                name
+                and steps >= trajectory.LONG_RUN
+                and self.routine.variant(name).takes(self.options)
+            ):
+                stepper = self._start(self.routine.variant(name).load())
+                for step in range(1, steps + 1):
+                    stepper.step()
+                    if step in self._path:
+                        self._yardstick_drift[step] = self._path[step].distance(stepper.weights)
+        return self._yardstick_drift

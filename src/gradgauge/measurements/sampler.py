@@ -10,6 +10,7 @@ from gradgauge.declarations.routine import SamplerRoutine
 from gradgauge.declarations.variant import Variant
 from gradgauge.grading.checks import Check
 from gradgauge.grading.draws import grade_draws
+from gradgauge.grading.tensors import identical
 from gradgauge.measurements.trial import Call, Trial
 
 
@@ -39,3 +40,17 @@ class SamplerTrial(Trial[SamplerRoutine]):
             return [Check("draws", math.inf, f"are {found}", error=math.inf)]
         draws = draws.cpu().long().reshape(rows, draws.shape[-1])
         return grade_draws(draws, self._probabilities.reshape(rows, classes))
+
+    def check_thoroughly(self, variant: Variant) -> list[Check]:
+        inputs, draws = self.device_inputs(), []
+        assert self._probabilities is not None
+        try:
+            for _ in range(2):
+                torch.manual_seed(self.seed + 1)
+                draws.append(variant.load()(**inputs, **self.options))
+        except (ValueError, RuntimeError):
+            if not self._probabilities.isnan().any():
+                raise
+            return [Check("support", 0.0, "a row with no valid class is refused")]
+        repeats = Check.that("the same seed", identical(*draws), "gives other draws")
+        return [*self.check(variant), repeats, self._check_inputs_kept(inputs)]

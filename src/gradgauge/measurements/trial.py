@@ -15,6 +15,7 @@ from gradgauge.declarations.routine import Routine
 from gradgauge.declarations.variant import Variant
 from gradgauge.declarations.workload import Inputs, Workload
 from gradgauge.grading.checks import Check
+from gradgauge.grading.tensors import identical
 
 RoutineT = TypeVar("RoutineT", bound=Routine, covariant=True)
 
@@ -54,11 +55,19 @@ class Trial(ABC, Generic[RoutineT]):
     def check(self, variant: Variant) -> list[Check]:
         """Run the variant afresh and compare it with the oracle."""
 
+    @abstractmethod
+    def check_thoroughly(self, variant: Variant) -> list[Check]:
+        """`check`, and all else that can be asked of the variant on these inputs."""
+
     def device_inputs(self) -> Inputs:
         return copy_inputs(self.inputs, self.dtype, self.device)
 
     def oracle_inputs(self) -> Inputs:
         return copy_inputs(self.inputs, torch.float64, "cpu")
+
+    def _check_inputs_kept(self, used: Inputs) -> Check:
+        changed = [name for name in used if not identical(used[name], self.inputs[name])]
+        return Check.that("inputs", not changed, f"{' and '.join(changed)} was overwritten")
 
 
 def copy_inputs(inputs: Inputs, dtype: torch.dtype, device: str) -> Inputs:

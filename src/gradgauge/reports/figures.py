@@ -16,10 +16,16 @@ def size(value: float) -> str:
     return _scaled(value, _BYTE_UNITS)
 
 
-def error(value: float) -> str:
+def error(value: float | None) -> str:
+    if value is None:
+        return ""
     if value >= WORST:
         return "unbounded"
     return f"{value:.1e}" if value else "0"
+
+
+def count(value: float | None) -> str:
+    return f"{value:.3g}" if value is not None and 0.001 <= value < 1000 else error(value)
 
 
 def times(value: float) -> str:

@@ -6,9 +6,11 @@ import jinja2
 import pandas as pd
 
 from gradgauge.errors import UsageError
-from gradgauge.reports import summary
+from gradgauge.reports import figures, findings, summary
+from gradgauge.reports.accuracy_charts import drift_chart, regime_chart
 from gradgauge.reports.charts import routine_chart
 from gradgauge.results import store
+from gradgauge.results.records import CaseResult
 from gradgauge.results.table import to_table
 
 TABLE_NAME, PAGE_NAME = "results.csv", "index.html"
@@ -39,19 +41,25 @@ def write_data(run: store.Run, folder: Path) -> None:
 
 
 def write_page(run: store.Run, folder: Path) -> None:
-    routines = summary.by_routine(run.results)
-    page = (
-        templates()
-        .get_template("run.html")
-        .render(
-            run=run,
-            routines=routines,
-            charts={name: routine_chart(groups) for name, groups in routines.items()},
-            problems=[result for result in run.results if result.fails_the_run],
-            summary=summary,
-        )
-    )
+    content = _verify_content(run) if run.command == "verify" else _run_content(run)
+    problems = [result for result in run.results if result.fails_the_run]
+    template = templates().get_template(f"{run.command}.html")
+    page = template.render(run=run, problems=problems, summary=summary, **content)
     store.write_atomically(folder / PAGE_NAME, page)
+
+
+def _run_content(run: store.Run) -> dict[str, object]:
+    routines = summary.by_routine(run.results)
+    charts = {name: routine_chart(groups) for name, groups in routines.items()}
+    return {"routines": routines, "charts": charts}
+
+
+def _verify_content(run: store.Run) -> dict[str, object]:
+    routines: dict[str, list[CaseResult]] = {}
+    for result in run.results:
+        routines.setdefault(result.setting.routine, []).append(result)
+    charts = {name: (regime_chart(cases), drift_chart(cases)) for name, cases in routines.items()}
+    return {"routines": routines, "charts": charts, "findings": findings, "figures": figures}
 
 
 def to_csv(table: pd.DataFrame) -> str:

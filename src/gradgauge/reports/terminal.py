@@ -16,25 +16,38 @@ def print_results(console: Console, results: list[CaseResult]) -> None:
     for routine, groups in by_routine(results).items():
         console.print(_table(routine, groups))
     console.print("speed: the fastest peer's time over this one's. ±: the median's 95% interval.\n")
-    print_problems(console, results)
+    print_unavailable(console, results)
+    for result in results:
+        if result.fails_the_run or result.status == "error":
+            text = f"{result.status}: {result.setting}, {result.variant}: {result.reason}"
+            console.print(text, style="red" if result.fails_the_run else "", soft_wrap=True)
     console.print(tally(results), style="bold")
 
 
-def print_problems(console: Console, results: list[CaseResult]) -> None:
-    """Every reason that a subject has, and each distinct one for a case left unmeasured."""
-    unmeasured = defaultdict(list)
+def print_unavailable(console: Console, results: list[CaseResult]) -> None:
+    """Each distinct reason once."""
+    by_reason = defaultdict(list)
     for result in results:
-        if not result.measurable and not result.fails_the_run:
-            unmeasured[result.status, result.reason].append(result)
-    for (status, reason), cases in unmeasured.items():
-        more = f" and {len(cases) - 1} more" if len(cases) > 1 else ""
+        if result.status == "unavailable":
+            by_reason[result.reason].append(result)
+    for reason, (first, *others) in by_reason.items():
+        more = f" and {len(others)} more" if others else ""
         console.print(
-            f"{status}: {cases[0].setting}, {cases[0].variant}{more}: {reason}", soft_wrap=True
+            f"unavailable: {first.setting}, {first.variant}{more}: {reason}", soft_wrap=True
         )
-    for result in results:
-        if result.fails_the_run:
-            text = f"{result.status.upper()}: {result.setting}, {result.variant}: {result.reason}"
-            console.print(text, style="red", soft_wrap=True)
+
+
+def plain_table(title: str, *text_columns: str) -> Table:
+    table = Table(
+        title=Text(title, "bold"),
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        collapse_padding=True,
+    )
+    for heading in text_columns:
+        table.add_column(heading, overflow="fold")
+    return table
 
 
 def status_text(result: CaseResult, word: str) -> Text:
@@ -44,14 +57,7 @@ def status_text(result: CaseResult, word: str) -> Text:
 
 
 def _table(routine: str, groups: dict[Setting, list[Line]]) -> Table:
-    table = Table(
-        title=Text(routine, "bold"),
-        title_justify="left",
-        box=box.SIMPLE_HEAD,
-        pad_edge=False,
-        collapse_padding=True,
-    )
-    table.add_column("case", overflow="fold")
+    table = plain_table(routine, "case")
     for heading in ("time", "±", "speed", "peak", "error"):
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("status", no_wrap=True)

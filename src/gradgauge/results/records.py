@@ -16,6 +16,7 @@ UNITS = {
     "state_memory": "bytes",
     "error": "relative",
     "bound_used": "ratio",
+    "inputs_tried": "count",
 }
 CORE_METRICS = ("time", "peak_memory", "error")
 
@@ -42,6 +43,9 @@ class CaseResult:
     reason: str = ""
     metrics: dict[str, Metric] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
+    seed: int = 0
+    # The file that holds the inputs, if no workload makes them.
+    specimen: str | None = None
 
     @property
     def measurable(self) -> bool:
@@ -58,11 +62,12 @@ class CaseResult:
     def judge(self, checks: list[Check]) -> None:
         """Take the error and the verdict from the checks."""
         self.checks = checks
-        worst = max(checks, key=lambda check: check.bound_used)
         self.record("error", case_error(checks))
-        self.record("bound_used", worst.bound_used)
-        if not worst.passed:
-            self.status, self.reason = "failed", str(worst)
+        self.record("bound_used", max(check.bound_used for check in checks))
+        if failed := [check for check in checks if not check.passed]:
+            # Checks come in the order value, gradients, the rest; the first is nearest the cause.
+            gross = [check for check in failed if check.gross]
+            self.status, self.reason = "failed", str((gross or failed)[0])
 
     def abandon(self, error: BaseException, context: str = "") -> None:
         if isinstance(error, Unavailable):

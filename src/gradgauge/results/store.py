@@ -21,36 +21,45 @@ class Run:
     results: list[CaseResult] = field(default_factory=list)
     # False until every selected case has been measured.
     complete: bool = False
+    command: str = "run"
 
 
 def write_run(run: Run, path: Path) -> None:
     document = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
+        "command": run.command,
         "complete": run.complete,
         "environment": run.environment,
         "cases": [_encode(result) for result in run.results],
     }
-    write_atomically(path, json.dumps(document, allow_nan=False, indent=1))
+    write_atomically(path, json.dumps(document, allow_nan=False))
 
 
-def read_run(path: Path) -> Run:
+def read_document(path: Path, kind: str, newest_version: int) -> dict[str, Any]:
+    """One of our JSON files, of this format and no newer than this version."""
     try:
         document = json.loads(path.read_bytes())
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:
         raise UsageError(f"{path} is not JSON, or is cut short: {error}") from None
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise UsageError(f"{path} is not a gradgauge results file")
-    if document.get("format_version") != FORMAT_VERSION:
+    if not isinstance(document, dict) or document.get("format") != kind:
+        raise UsageError(f"{path} is not a {kind.replace('-', ' ')} file")
+    if document.get("format_version") not in range(1, newest_version + 1):
         raise UsageError(
             f"{path} has format version {document.get('format_version')}, and this gradgauge "
-            f"reads up to {FORMAT_VERSION}. Upgrade gradgauge."
+            f"reads up to {newest_version}. Upgrade gradgauge."
         )
+    return document
+
+
+def read_run(path: Path) -> Run:
+    document = read_document(path, FORMAT, FORMAT_VERSION)
     try:
         results = [_decode(case) for case in document["cases"]]
-        return Run(dict(document["environment"]), results, document["complete"])
+        command = document.get("command", "run")
+        return Run(dict(document["environment"]), results, document["complete"], command)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UsageError(f"{path} is damaged: {describe(error)}") from None
 
@@ -81,6 +90,8 @@ def _decode(case: dict[str, Any]) -> CaseResult:
         case["reason"],
         {name: _build(Metric, metric) for name, metric in case["metrics"].items()},
         [_build(Check, check) for check in case["checks"]],
+        case.get("seed", 0),
+        case.get("specimen"),
     )
 
 

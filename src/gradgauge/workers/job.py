@@ -22,7 +22,7 @@ class Job:
             for name in group.variants
         }
         # Tells the supervisor whom to blame if the process dies or hangs next.
-        self._announce = announce
+        self.announce = announce
 
     def remaining(self) -> Iterator[tuple[Variant, CaseResult]]:
         """The variants that have not raised so far."""
@@ -33,7 +33,7 @@ class Job:
     @contextmanager
     def blaming(self, variant: str) -> Iterator[None]:
         """An exception in here ends this variant's case, and no other."""
-        self._announce(variant)
+        self.announce(variant)
         try:
             yield
         except (Exception, SystemExit) as error:
@@ -50,7 +50,7 @@ class Job:
                 result.abandon(error, "in the workload or the oracle: ")
 
     def back_to_shared_work(self) -> None:
-        self._announce(None)
+        self.announce(None)
 
 
 # Fills in a job's results. It is sent to the worker, so it must be picklable.

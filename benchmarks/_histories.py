@@ -1,0 +1,74 @@
+"""Hard inputs for optimizers: small weights, and their gradients step by step."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from gradgauge import HardInputs, Inputs, regimes
+
+SHORT, LONG = (20, 101), (2000, 256)
+
+
+def history(
+    steps: int, size: int, *, scheduled: bool = False, missing: bool = False
+) -> Callable[[torch.Generator], Inputs]:
+    def make(generator: torch.Generator) -> Inputs:
+        sizes = (size, 3, 17) if missing else (size,)
+        inputs: Inputs = {
+            "weights": [0.02 * torch.randn(n, generator=generator) for n in sizes],
+            "history": [0.01 * torch.randn(steps, n, generator=generator) for n in sizes],
+        }
+        if scheduled:  # Warm-up from 0, then a cosine.
+            progress = torch.arange(steps) / steps
+            inputs["lr_factors"] = (
+                (10 * progress).clamp_max(1) * (1 + (math.pi * progress).cos()) / 2
+            )
+        if missing:
+            inputs["skipped"] = torch.rand(steps, len(sizes), generator=generator) < 0.3
+            inputs["skipped"][: steps // 4, -1] = True  # A late first gradient.
+        return inputs
+
+    return make
+
+
+def hard_histories(
+    plain: Mapping[str, Any], full: Mapping[str, Any], **single_options: Mapping[str, Any]
+) -> list[HardInputs]:
+    """Every regime with the `plain` and the `full` options, and a few with each single option."""
+    of = partial(HardInputs, vary=("history",))
+    values = [*regimes.SCALES, *regimes.VALUES, "steady", "one_row", "fewest_columns"]
+    long = partial(of, shape=LONG, dtypes=("float32", "bfloat16"), searched=False)
+    return [
+        of(history, SHORT, regimes=["ordinary", *values], options=plain),
+        of(history, SHORT, regimes=["ordinary", *values], options=full, suffix="full"),
+        HardInputs(history, SHORT, ("weights",), ["strided", "zeros", "large"], full, "weights"),
+        of(
+            partial(history, missing=True),
+            SHORT,
+            regimes=["ordinary"],
+            options=full,
+            suffix="missing",
+        ),
+        of(
+            partial(history, scheduled=True),
+            SHORT,
+            regimes=["ordinary"],
+            options=full,
+            suffix="scheduled",
+        ),
+        *(
+            of(history, SHORT, regimes=["ordinary"], options={**plain, **options}, suffix=name)
+            for name, options in single_options.items()
+        ),
+        long(history, regimes=["ordinary", "steady", "vanishing"], options=plain, suffix="long"),
+        long(history, regimes=["steady"], options=full, suffix="long_full"),
+        long(
+            partial(history, scheduled=True),
+            regimes=["ordinary"],
+            options=full,
+            suffix="long_scheduled",
+        ),
+    ]

@@ -1,0 +1,1 @@
+"""Experiments on gradgauge and its routines. Each is a nox session, and docs/ has its findings."""

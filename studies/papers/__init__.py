@@ -1,0 +1,1 @@
+"""The papers' claims, tried at small scale on real data."""

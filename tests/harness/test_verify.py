@@ -1,0 +1,188 @@
+"""`gradgauge verify`, on the bundled suite and on a user's."""
+
+import json
+import re
+import shlex
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from benchmarks.categorical import entropy
+from benchmarks.rmsprop import rmsprop
+from studies.faults import FAULTS, IMPL
+
+from gradgauge import Variant, regimes
+from gradgauge.cases import Filters, Group, Setting, select
+from gradgauge.declarations.suite import load_suite
+from gradgauge.results.store import read_run
+from gradgauge.workers.job import Job
+from gradgauge.workers.measure import verify
+from support import FIXTURES, ROOT, make_project, randn, seeded
+
+SUITE = load_suite(ROOT / "benchmarks")
+NAIVE_SOFTPLUS = """
+import torch
+from gradgauge import *
+
+def sized(rows, columns):
+    return lambda generator: {"x": torch.randn(rows, columns, generator=generator)}
+
+softplus = FunctionRoutine(
+    name="softplus",
+    oracle=lambda x: -torch.nn.functional.logsigmoid(-x),
+    bound=Bound(absolute=1e-5, relative=1e-5),
+    gradients=("x",),
+    variants=[Variant("naive", lambda x: x.exp().log1p(), role="subject")],
+    workloads=[Workload("plain", sized(8, 8))],
+    hard=[HardInputs(sized, (8, 8), ("x",), ["ordinary", "large"], dtypes=("float32",))],
+)
+"""
+
+
+def verified(routine, workload, variant, dtype="float32"):
+    job = Job(routine, Group(Setting(routine.name, workload, dtype, "cpu", 1), (variant,)))
+    verify(job, seed=0)
+    return job.results[variant]
+
+
+@pytest.mark.parametrize("routine", SUITE.routines)
+def test_our_subjects_pass_every_regime_in_float32(routine):
+    subjects = [v.name for v in SUITE.routines[routine].variants if v.role == "subject"]
+    for group in select(SUITE, Filters([routine], subjects, dtypes=["float32"], hard=True)):
+        job = Job(SUITE.routines[routine], group)
+        verify(job, seed=0)
+        assert {(r.status, r.reason) for r in job.results.values()} == {("ok", "")}, group
+
+
+@pytest.mark.parametrize(
+    ("routine", "workload", "variant", "dtype", "reason"),
+    [
+        (
+            "log_esp",
+            "log_probabilities",
+            "published",
+            "float32",
+            r"gradient of x: .*e\+\d\d, should",
+        ),
+        ("rmsprop", "steady_long_full", "torch", "float32", r"not finite from step 1\d\d\d"),
+        ("rmsprop", "zeros", "torch", "float16", r"not finite from step 1: .* is nan"),
+        ("entropy", "masked_inf", "published", "float32", r"value: .* is nan"),
+        ("noise_mode", "one_unmasked", "published", "bfloat16", "draws are impossible"),
+        ("sample", "one_unmasked_rare", "published", "float16", "draws are impossible"),
+    ],
+)
+def test_the_known_faults_are_found(routine, workload, variant, dtype, reason):
+    result = verified(SUITE.routines[routine], workload, variant, dtype)
+    assert result.status == "failed"
+    assert re.search(reason, result.reason)
+
+
+def test_drift_is_a_curve_and_a_bad_yardstick_excuses_nothing():
+    class Restless(torch.optim.RMSprop):
+        """Right at every step that is checked on its own."""
+
+        def step(self):
+            super().step()
+            for param, state in self.state.items():
+                if state["step"] == 1234:
+                    param.data += 20
+
+    variants = [Variant("restless", Restless), *rmsprop.variants]
+    routine = replace(rmsprop, variants=variants, yardstick="restless")
+    checks = {
+        check.quantity: check for check in verified(routine, "ordinary_long", "restless").checks
+    }
+    assert [name for name, check in checks.items() if not check.passed] == ["drift"]
+    curve = dict(checks["drift"].curve)
+    assert curve[1000] < 1e-6 < 0.01 < curve[2000]
+
+
+def overwrites(logits):
+    value = entropy.oracle(logits.clone())
+    logits.data += 1
+    return value
+
+
+def consumes_randomness(logits):
+    return entropy.oracle(logits) + 0 * torch.rand(())
+
+
+def detaches_once(logits):
+    weights = logits.softmax(-1)
+    gradient = torch.func.grad(lambda x: entropy.oracle(x).sum())(logits.detach())
+    linear = ((logits - logits.detach()) * gradient).sum(-1) + 0 * weights.square().sum(-1)
+    return entropy.oracle(logits.detach()) + linear
+
+
+@pytest.mark.parametrize(
+    ("function", "quantity"),
+    [
+        (overwrites, "inputs"),
+        (consumes_randomness, "global random state"),
+        (detaches_once, "second derivative by logits"),
+    ],
+)
+def test_faults_that_leave_value_and_gradient_right(function, quantity):
+    result = verified(
+        replace(entropy, variants=[Variant("faulty", function)]), "ordinary", "faulty"
+    )
+    assert result.reason.startswith(f"{quantity}:")
+
+
+@pytest.mark.parametrize("name", regimes.STOCK)
+def test_every_regime_changes_something_and_spares_its_input(name):
+    regime, x = regimes.STOCK[name], randn(12, 9)
+    changed = regime.change(x, seeded())
+    unchanged = torch.equal(changed, x) and changed.stride() == x.stride()
+    assert (unchanged and regime.resize((12, 9), 1) == (12, 9)) == (name == "ordinary")
+    assert torch.equal(x, randn(12, 9))
+
+
+def replay_in(output):
+    return shlex.split(re.search("replay: gradgauge (.*)", output)[1])
+
+
+def test_a_failure_names_its_regime_and_element_and_replays(gradgauge, tmp_path):
+    project = make_project(tmp_path, NAIVE_SOFTPLUS)
+    found = gradgauge("verify", "--seed", 3, cwd=project)
+    assert found.status == 1
+    assert "softplus, naive, float32, large" in found.out
+    reason = re.search(r"value: \[\d, \d\] is inf, should be \d+\.\d+", found.out)[0]
+    assert "<svg" in (project / "reports/verify/index.html").read_text()
+
+    again = gradgauge(*replay_in(found.out), cwd=project)
+    assert again.status == 1
+    assert reason in again.out
+    assert gradgauge("verify", "--workload", "ordinary", cwd=project).status == 0
+
+
+def test_a_search_shrinks_the_fault_to_one_number_that_replays(gradgauge, tmp_path):
+    project = make_project(tmp_path, NAIVE_SOFTPLUS)
+    found = gradgauge("verify", "--search", 60, cwd=project)
+    assert found.status == 1
+    (file,) = project.glob("reports/verify/cases/*.json")
+    (value,) = json.loads(file.read_text())["inputs"]["x"]["values"]
+    assert value > 40
+    assert gradgauge(*replay_in(found.out), cwd=project).status == 1
+
+
+def test_a_case_of_format_version_1_replays_on_any_variant(gradgauge, tmp_path):
+    case = ["verify", "--case", FIXTURES / "case-v1.json"]
+    assert gradgauge(*case, "--variant=portable", "--variant=published", cwd=tmp_path).status == 0
+    results = read_run(tmp_path / "reports/verify/results.json").results
+    assert {r.variant: r.status for r in results} == {"portable": "ok", "published": "failed"}
+    assert (
+        "is not a gradgauge case file"
+        in gradgauge("verify", "--case", FIXTURES / "results-v1.json", cwd=tmp_path).err
+    )
+
+
+def test_every_planted_fault_still_fits_the_source(tmp_path):
+    package = shutil.copytree(IMPL, tmp_path / "impl", ignore=shutil.ignore_patterns("__pycache__"))
+    assert len(FAULTS) >= 30
+    assert {fault.routine for fault in FAULTS} == set(SUITE.routines)
+    for fault in FAULTS:
+        fault.plant(package)
+        compile((package / fault.file).read_text(), fault.file, "exec")
+        shutil.copy(IMPL / fault.file, package / fault.file)
