@@ -1,6 +1,9 @@
 """Every job of the project. `nox --list` shows them."""
 
 import json
+import os
+import platform
+import tempfile
 from pathlib import Path
 
 import nox
@@ -12,6 +15,7 @@ nox.options.reuse_venv = "yes"
 # The versions that everything is measured with stand in asv's configuration, and only there.
 _REQUIREMENTS = json.loads(Path("asv.conf.json").read_text())["matrix"]["req"]
 PINS = [f"{name}=={version}" for name, version in _REQUIREMENTS.items() if version]
+_HISTORY_BRANCH = "asv-history"
 
 
 def install(session: nox.Session, extras: str) -> None:
@@ -62,3 +66,101 @@ def papers(session: nox.Session) -> None:
     """Try the papers' claims at small scale, and draw the plots of docs/papers.md."""
     install(session, "studies")
     session.run("python", "-m", "studies.papers", "docs/figures")
+
+
+@nox.session
+def rates(session: nox.Session) -> None:
+    """Measure the gate's false alarms and catches. `-- --help` shows the options."""
+    install(session, "test")
+    session.run("python", "-m", "studies.gate_rates", *session.posargs)
+
+
+@nox.session
+def gate(session: nox.Session) -> None:
+    """The regression gate: `-- BASE [--shard I/N] [--device NAME]`."""
+    install(session, "bench")
+    _with_job_summary(session, "compare", *session.posargs)
+
+
+@nox.session
+def verdict(session: nox.Session) -> None:
+    """Join the shards of the gate: `-- FOLDER...`."""
+    install(session, "bench")
+    _with_job_summary(session, "merge", *session.posargs, "--out", "reports/compare")
+
+
+def _with_job_summary(session: nox.Session, *arguments: str) -> None:
+    markdown = Path("reports/compare/comparison.md")
+    markdown.unlink(missing_ok=True)
+    try:
+        session.run("gradgauge", *arguments)
+    finally:
+        if markdown.exists() and (summary := os.environ.get("GITHUB_STEP_SUMMARY")):
+            with Path(summary).open("ab") as file:
+                file.write(markdown.read_bytes())
+
+
+@nox.session
+def track(session: nox.Session) -> None:
+    """One runner's share of `asv run`: `-- COMMITS DEVICE I/N`."""
+    install(session, "bench")
+    commits, device, shard = session.posargs
+    choose = (
+        "import sys; from gradgauge.integrations.asv import selectors; "
+        "print(*selectors('benchmarks', *sys.argv[1:]), sep='\\n')"
+    )
+    patterns = str(session.run("python", "-c", choose, device, shard, silent=True, stderr=None))
+    # Hosted runners get a new name for every job, and a series needs one that stays.
+    machine = f"{os.environ.get('GRADGAUGE_MACHINE') or platform.node()}-{device}"
+    session.run("asv", "machine", "--yes")
+    session.run("asv", "machine", "--yes", "--machine", machine)
+    chosen = [f"--bench={pattern}" for pattern in patterns.splitlines()]
+    # Status 2 means that a benchmark failed, which belongs in the history like any result.
+    session.run(
+        "asv", "run", commits, "--machine", machine, "--skip-existing-commits", *chosen,
+        success_codes=(0, 2),
+    )  # fmt: skip
+
+
+@nox.session
+def publish(session: nox.Session) -> None:
+    """Add the shards to the history and build the dashboard in reports/asv: `-- FOLDER...`."""
+    install(session, "bench")
+    if session.posargs:
+        session.run("gradgauge", "merge", *session.posargs, "--out", "reports/history")
+    session.run("asv", "publish")
+
+
+@nox.session(python=False)
+def workflows(session: nox.Session) -> None:
+    """Check the GitHub Actions workflows. Needs actionlint on the PATH."""
+    session.run("actionlint", *map(str, Path(".github/workflows").glob("*.yml")))
+
+
+@nox.session(python=False)
+def restore(session: nox.Session) -> None:
+    """Unpack the results that CI keeps on the branch asv-history, once it exists."""
+    if _fetch_history(session):
+        files = ("git", "--work-tree=reports/history", "restore", "--overlay")
+        session.run(*files, "--source=FETCH_HEAD", ".")
+
+
+@nox.session(python=False)
+def keep(session: nox.Session) -> None:
+    """Commit reports/history to the branch asv-history, and push it."""
+    parent = ["-p", "FETCH_HEAD"] if _fetch_history(session) else []
+    with tempfile.TemporaryDirectory() as scratch:
+        index = {"GIT_INDEX_FILE": f"{scratch}/index"}
+        session.run("git", "--work-tree=reports/history", "add", "--all", env=index)
+        tree = str(session.run("git", "write-tree", env=index, silent=True)).strip()
+    commit = session.run("git", "commit-tree", tree, *parent, "-m", "Add results", silent=True)
+    session.run("git", "push", "origin", f"{str(commit).strip()}:refs/heads/{_HISTORY_BRANCH}")
+
+
+def _fetch_history(session: nox.Session) -> bool:
+    exists = session.run(
+        "git", "ls-remote", "--heads", "origin", _HISTORY_BRANCH, silent=True, stderr=None
+    )
+    if exists:
+        session.run("git", "fetch", "origin", _HISTORY_BRANCH)
+    return bool(exists)

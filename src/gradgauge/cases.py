@@ -1,15 +1,19 @@
 """From declarations and filters to the cases to measure."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import TypeVar
 
 from gradgauge.declarations.names import DTYPES
 from gradgauge.declarations.routine import Routine
 from gradgauge.declarations.suite import Suite
 from gradgauge.declarations.workload import Workload
 from gradgauge.errors import UsageError, unknown
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,19 @@ def select(suite: Suite, filters: Filters) -> list[Group]:
     if not groups:
         raise UsageError("no case passes all these filters at once; `gradgauge list` shows them")
     return groups
+
+
+def take_shard(items: list[Item], shard: str | None) -> list[Item]:
+    """The share "I/N" of the items. The N shares hold each item once."""
+    if shard is None:
+        return items
+    match = re.fullmatch(r"(\d+)/(\d+)", shard)
+    index, count = map(int, match.groups()) if match else (0, 0)
+    if not 1 <= index <= count:
+        raise UsageError(f"--shard must be I/N with I from 1 to N, such as 2/4; got {shard!r}")
+    if count > len(items):
+        raise UsageError(f"--shard {shard}: there is work for at most {len(items)} shards")
+    return items[index - 1 :: count]
 
 
 def thread_count(text: str) -> int:

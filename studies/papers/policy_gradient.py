@@ -53,7 +53,8 @@ def _roll_out(policy: Tensor, generator: torch.Generator) -> tuple[Tensor, Tenso
     """By step and episode: the gradient of log pi(action), and whether the pole still stands."""
     environments = gymnasium.make_vec("CartPole-v1", _EPISODES)
     observations, _ = environments.reset(seed=int(torch.randint(2**31, (), generator=generator)))
-    scores, alive = [], [torch.ones(_EPISODES, dtype=torch.bool)]
+    scores: list[Tensor] = []
+    alive = [torch.ones(_EPISODES, dtype=torch.bool)]
     while len(scores) < _HORIZON and alive[-1].any():
         features = torch.nn.functional.pad(torch.as_tensor(observations), (0, 1), value=1.0)
         chances = (features @ policy).sigmoid()
@@ -79,4 +80,4 @@ def summarise(table: pd.DataFrame) -> pd.DataFrame:
 def draw(figure: Figure, table: pd.DataFrame) -> None:
     axes = figure.subplots()
     draw_bands(axes, table, ITERATION, ITERATION, RETURN)
-    axes.legend(frameon=False)
+    figure.legend(loc="outside right center", frameon=False)

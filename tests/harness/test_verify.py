@@ -16,7 +16,7 @@ from gradgauge import Variant, regimes
 from gradgauge.cases import Filters, Group, Setting, select
 from gradgauge.declarations.suite import load_suite
 from gradgauge.results.store import read_run
-from gradgauge.workers.job import Job
+from gradgauge.workers.job import SHARED_FAILURE, Job
 from gradgauge.workers.measure import verify
 from support import FIXTURES, ROOT, make_project, randn, seeded
 
@@ -186,3 +186,18 @@ def test_every_planted_fault_still_fits_the_source(tmp_path):
         fault.plant(package)
         compile((package / fault.file).read_text(), fault.file, "exec")
         shutil.copy(IMPL / fault.file, package / fault.file)
+
+
+@pytest.mark.parametrize(
+    "case",
+    re.findall(
+        r"`--routine (\w+) --variant (\w+) --workload (\w+) --dtype (\w+)`",
+        (ROOT / "docs/findings.md").read_text(),
+    ),
+    ids="-".join,
+)
+def test_every_finding_in_the_docs_replays(case):
+    routine, variant, workload, dtype = case
+    result = verified(SUITE.routines[routine], workload, variant, dtype)
+    assert result.status in ("failed", "error")
+    assert not result.reason.startswith(SHARED_FAILURE)

@@ -6,7 +6,9 @@ from typing import Annotated
 
 import typer
 
+from gradgauge.cli import gate
 from gradgauge.cli.listing import list_cases
+from gradgauge.cli.merge import merge
 from gradgauge.cli.output import errors
 from gradgauge.cli.run import run
 from gradgauge.cli.verify import verify
@@ -15,6 +17,10 @@ from gradgauge.errors import UsageError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("run")(run)
 app.command("verify")(verify)
+app.command("compare")(gate.compare)
+app.command("bisect")(gate.bisect)
+app.command("calibrate")(gate.calibrate)
+app.command("merge")(merge)
 app.command("list")(list_cases)
 
 

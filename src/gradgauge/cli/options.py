@@ -28,6 +28,9 @@ Quick = Annotated[
 Out = Annotated[
     Path, typer.Option(help="The folder for the report. An earlier one in it is replaced.")
 ]
+Shard = Annotated[
+    str | None, typer.Option(metavar="I/N", help="Only the I-th of N shares of the cases, from 1.")
+]
 Timeout = Annotated[
     float, typer.Option(min=1, help="Seconds without progress after which a case counts as hung.")
 ]

@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+from gradgauge.cases import take_shard
 from gradgauge.cli import options, session
 from gradgauge.cli.output import console
 from gradgauge.measurements import timing
@@ -14,6 +15,7 @@ from gradgauge.workers.supervisor import DEFAULT_TIMEOUT, run_groups
 def run(
     quick: options.Quick = False,
     out: options.Out = Path("reports/latest"),
+    shard: options.Shard = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT,
     routine: options.Routines = None,
     variant: options.Variants = None,
@@ -25,6 +27,7 @@ def run(
     """Measure time, memory and error, and write the report."""
     filters = options.filters(routine, variant, workload, dtype, device, threads, quick=quick)
     project, suite, groups = session.plan(filters)
+    groups = take_shard(groups, shard)
     task = partial(measure, budget=timing.QUICK if quick else timing.FULL)
     labels = [str(group.setting) for group in groups]
     batches = run_groups(suite, groups, task, timeout)

@@ -16,7 +16,7 @@ from gradgauge.errors import UsageError
 from gradgauge.reports import files
 from gradgauge.results.environment import describe_environment
 from gradgauge.results.records import CaseResult
-from gradgauge.results.store import Run
+from gradgauge.results.store import FORMAT, FORMAT_VERSION, Run
 
 INTERRUPTED = 130
 # Writing costs time in proportion to all results so far, so it gets at most this share.
@@ -26,6 +26,7 @@ _SHARE_FOR_WRITING = 0.05
 def plan(filters: Filters) -> tuple[Project, Suite, list[Group]]:
     project = find_project()
     suite = load_suite(project.suite)
+    project.check_routine_names(suite.routines)
     for name in filters.devices:
         devices.require(name)
     return project, suite, select(suite, filters)
@@ -42,7 +43,7 @@ def conduct(
     fail_fast: bool = False,
 ) -> None:
     """Collect the batches into `out` as they come, show them, and exit with the verdict."""
-    files.claim_folder(out)
+    files.claim_folder(out, files.RUN_FILES, FORMAT, FORMAT_VERSION)
     run = Run(describe_environment(project), command=command)
     interrupted, next_write = False, 0.0
     try:

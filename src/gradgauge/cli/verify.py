@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from gradgauge.cases import Filters, Group, Setting
+from gradgauge.cases import Filters, Group, Setting, take_shard
 from gradgauge.cli import options, session
 from gradgauge.cli.output import console
 from gradgauge.declarations.suite import Suite
@@ -48,6 +48,7 @@ def verify(
         bool, typer.Option("--fail-fast", help="Stop at the first subject that fails.")
     ] = False,
     out: options.Out = Path("reports/verify"),
+    shard: options.Shard = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT,
     routine: options.Routines = None,
     variant: options.Variants = None,
@@ -90,6 +91,7 @@ def verify(
         project, suite, groups = session.plan(filters)
         tasks = {each: partial(measure.verify, seed=each) for each in seeds}
 
+    groups = take_shard(groups, shard)
     labels = [
         group.setting.routine + (f", seed {each}" if len(tasks) > 1 else "")
         for each in tasks

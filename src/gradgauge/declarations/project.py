@@ -1,47 +1,79 @@
 """The `[tool.gradgauge]` table of the nearest pyproject.toml."""
 
 import tomllib
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from gradgauge.declarations.thresholds import Thresholds
 from gradgauge.errors import UsageError, unknown
 
-_KEYS = ("suite",)
+_KEYS = ("suite", "source", "devices", "thresholds", "routines")
 
 
 @dataclass(frozen=True)
 class Project:
-    # The folder of the pyproject.toml that names the suite; None with the bundled suite.
-    root: Path | None
     suite: Path
+    # The folder of the pyproject.toml that names the suite; None with the bundled suite.
+    root: Path | None = None
+    # The folder that holds the measured packages, relative to `root`. It alone comes from a commit.
+    source: str = "."
+    # The devices that asv has series for.
+    devices: tuple[str, ...] = ("cpu",)
+    thresholds: Thresholds = field(default_factory=Thresholds)
+    routine_thresholds: dict[str, Thresholds] = field(default_factory=dict)
+
+    def thresholds_for(self, routine: str) -> Thresholds:
+        return self.routine_thresholds.get(routine, self.thresholds)
+
+    def check_routine_names(self, declared: Iterable[str]) -> None:
+        known = list(declared)
+        for name in self.routine_thresholds:
+            if name not in known:
+                raise UsageError(f"[tool.gradgauge.routines]: {unknown('routine', name, known)}")
 
 
 def find_project(start: Path | None = None) -> Project:
     folder = (start or Path.cwd()).resolve()
     files = (parent / "pyproject.toml" for parent in (folder, *folder.parents))
     path = next((file for file in files if file.is_file()), None)
-    table = {} if path is None else _read_table(path)
-    if path is None or "suite" not in table:
-        return Project(None, _bundled_suite())
-    if not isinstance(table["suite"], str) or not (path.parent / table["suite"]).is_dir():
-        raise UsageError(f"{path}: [tool.gradgauge] suite = {table['suite']!r} is not a folder")
-    return Project(path.parent, (path.parent / table["suite"]).resolve())
-
-
-def _read_table(path: Path) -> dict[str, Any]:
+    if path is None:
+        return Project(_bundled_suite())
     try:
         document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {error}") from None
-    table = document.get("tool", {}).get("gradgauge", {})
-    if not isinstance(table, dict):
-        raise UsageError(f"{path}: tool.gradgauge must be a table")
+    try:
+        return _project(path.parent, document.get("tool", {}).get("gradgauge", {}))
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def _project(root: Path, table: Any) -> Project:
+    if not isinstance(table, dict) or not isinstance(table.get("routines", {}), dict):
+        raise UsageError("tool.gradgauge and tool.gradgauge.routines must be tables")
     for key in table:
         if key not in _KEYS:
-            raise UsageError(f"{path}: {unknown('[tool.gradgauge] key', key, _KEYS)}")
-    return table
+            raise unknown("[tool.gradgauge] key", key, _KEYS)
+    if not table:
+        return Project(_bundled_suite())
+    table = {"source": "src" if (root / "src").is_dir() else ".", "devices": ["cpu"]} | table
+    for key in ("suite", "source"):
+        if not isinstance(table.get(key), str) or not (root / table[key]).is_dir():
+            raise UsageError(f"[tool.gradgauge] {key} = {table.get(key)!r} is not a folder")
+    devices = table["devices"]
+    if not isinstance(devices, list) or not devices or not all(isinstance(d, str) for d in devices):
+        raise UsageError(f"[tool.gradgauge] devices must be a list of names; got {devices!r}")
+
+    thresholds = Thresholds().updated(table.get("thresholds", {}), "[tool.gradgauge.thresholds]")
+    by_routine = {
+        name: thresholds.updated(own, f"[tool.gradgauge.routines.{name}]")
+        for name, own in table.get("routines", {}).items()
+    }
+    suite = (root / table["suite"]).resolve()
+    return Project(suite, root, table["source"], tuple(devices), thresholds, by_routine)
 
 
 def _bundled_suite() -> Path:

@@ -86,6 +86,7 @@ STOCK: dict[str, Regime] = {
     "masked_inf": _masked(-math.inf, share=0.3),
     "masked_1e9": _masked(-1e9, share=0.3),
     "one_unmasked": _masked(-math.inf, share=1),
+    "one_unmasked_1e9": _masked(-1e9, share=1),
     "one_row_masked": Regime(_one_row_masked),
     "ties": Regime(lambda x, _: (x / x.std()).round() * x.std()),
     "zeros": Regime(lambda x, _: torch.zeros_like(x), special=0.0),
@@ -107,6 +108,14 @@ STOCK: dict[str, Regime] = {
 
 SCALES = ("tiny", "small", "large", "huge")
 VALUES = ("ties", "zeros", "sparse", "heavy_tails")
-LOGITS = ("offset", "log_probabilities", "peaked", "masked_inf", "masked_1e9", "one_unmasked")
+LOGITS = (
+    "offset",
+    "log_probabilities",
+    "peaked",
+    "masked_inf",
+    "masked_1e9",
+    "one_unmasked",
+    "one_unmasked_1e9",
+)
 CONDITIONING = ("condition_1e2", "condition_1e4", "condition_1e6")
 LAYOUTS = ("strided", "no_rows", "one_row", "fewest_columns", "odd_size")

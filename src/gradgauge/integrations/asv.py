@@ -6,13 +6,16 @@ and its `peakmem_` is the size of the process.
 
 import itertools
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch._dynamo  # noqa: F401  Every optimizer imports it; here the fork server does, once.
 
-from gradgauge.cases import Setting, declared_combinations, thread_count
+from gradgauge import devices
+from gradgauge.cases import Setting, declared_combinations, take_shard, thread_count
+from gradgauge.declarations.project import find_project
 from gradgauge.declarations.routine import OptimizerRoutine, Routine
 from gradgauge.declarations.suite import load_suite
 from gradgauge.declarations.variant import Variant
@@ -31,8 +34,9 @@ def asv_benchmarks(folder: str | Path) -> dict[str, Callable[..., Any]]:
 
     Only subjects are tracked: `asv continuous` would fail on a peer's noise as well.
     """
+    tracked = find_project(Path(folder)).devices
     benchmarks = [
-        _benchmark(routine, workload, metric)
+        _benchmark(routine, workload, metric, tracked)
         for routine in load_suite(Path(folder)).routines.values()
         if any(variant.role == "subject" for variant in routine.variants)
         for workload in routine.workloads
@@ -43,11 +47,22 @@ def asv_benchmarks(folder: str | Path) -> dict[str, Callable[..., Any]]:
     return {f"track_{index}": benchmark for index, benchmark in enumerate(benchmarks)}
 
 
-def _benchmark(routine: Routine, workload: Workload, metric: str) -> Callable[..., Any]:
+def selectors(folder: str | Path, device: str, shard: str) -> list[str]:
+    """Patterns for `asv run --bench` that choose one runner's share of the benchmarks."""
+    names = [vars(benchmark)["benchmark_name"] for benchmark in asv_benchmarks(folder).values()]
+    return [
+        f"^{re.escape(name)}\\(.*{re.escape(repr(device))}" for name in take_shard(names, shard)
+    ]
+
+
+def _benchmark(
+    routine: Routine, workload: Workload, metric: str, tracked: Sequence[str]
+) -> Callable[..., Any]:
     take, unit = _METRICS[metric]
 
     def track(variant: str, dtype: str, device: str, threads: str) -> Any:
         setting = Setting(routine.name, workload.name, dtype, device, thread_count(threads))
+        devices.require(device)
         try:
             return take(open_trial(routine, setting), routine.variant(variant))
         except Unavailable:
@@ -58,13 +73,18 @@ def _benchmark(routine: Routine, workload: Workload, metric: str) -> Callable[..
     if metric != "time":
         wanted = [(dtype, threads) for dtype, threads in wanted if threads == "1"]
     dtypes, threads = (list(dict.fromkeys(axis)) for axis in zip(*wanted, strict=True))
-    params = [subjects, dtypes, ["cpu"], threads]
+    params = [subjects, dtypes, list(tracked), threads]
     vars(track).update(
         benchmark_name=f"{routine.name}.{workload.name}.track_{metric}",
         pretty_source=f"gradgauge run --routine {routine.name} --workload {workload.name}",
         params=params,
         param_names=["variant", "dtype", "device", "threads"],
-        skip_params=[case for case in itertools.product(*params) if case[1::2] not in wanted],
+        skip_params=[
+            (variant, dtype, device, count)
+            for variant, dtype, device, count in itertools.product(*params)
+            if (dtype, count) not in wanted
+            or (device != "cpu" and (count != "1" or routine.variant(variant).cpu_only))
+        ],
         unit=unit,
         version=series_version(routine, workload, metric),
         timeout=_TIMEOUT_SECONDS,

@@ -1,6 +1,5 @@
 """Trials of an optimizer. It is judged on its update: the weights' size hides a wrong step."""
 
-
 import torch
 
 from gradgauge.declarations.routine import OptimizerRoutine

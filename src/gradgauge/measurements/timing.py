@@ -50,12 +50,12 @@ class Timer:
             if seconds > _WARM_UP_BELOW_SECONDS:
                 break
         self.calls = min(math.ceil(_SAMPLE_SECONDS / max(seconds, 1e-9)), _MOST_CALLS_PER_SAMPLE)
-        self._warms_up = seconds < _WARM_UP_BELOW_SECONDS
+        self.rough_seconds = max(seconds, 1e-9)
 
     def settle(self) -> None:
         """What comes before each sample, outside the clock."""
         self.call.refresh()
-        if self._warms_up:
+        if self.rough_seconds < _WARM_UP_BELOW_SECONDS:
             self.call.run()
         devices.synchronize(self.device)
 

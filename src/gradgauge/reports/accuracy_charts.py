@@ -40,10 +40,10 @@ def regime_chart(results: list[CaseResult]) -> str | None:
                     ha="center",
                     va="center",
                     size=8,
-                    color="white" if error > 1e-7 else "black",
+                    color="white" if error > 1e-6 else "black",
                 )
         for axes, variant, grid in zip(panels, variants, errors, strict=True):
-            shades = colormaps["cividis_r"].with_extremes(bad="white")
+            shades = colormaps["YlGnBu"].with_extremes(bad="white")
             image = axes.pcolormesh(
                 np.arange(len(dtypes)), np.arange(len(regimes)), grid.clip(*_ERROR_RANGE),
                 cmap=shades, norm=LogNorm(*_ERROR_RANGE), edgecolors="white", linewidth=0.5,

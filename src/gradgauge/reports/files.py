@@ -1,5 +1,6 @@
 """The files that a run leaves in its folder."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
@@ -14,16 +15,15 @@ from gradgauge.results.records import CaseResult
 from gradgauge.results.table import to_table
 
 TABLE_NAME, PAGE_NAME = "results.csv", "index.html"
+RUN_FILES = (store.FILE_NAME, TABLE_NAME, PAGE_NAME)
 
 
-def claim_folder(folder: Path) -> None:
-    """Make sure that a run can write here, and would replace nothing but an earlier run."""
-    present = [
-        name for name in (store.FILE_NAME, TABLE_NAME, PAGE_NAME) if (folder / name).exists()
-    ]
+def claim_folder(folder: Path, names: Sequence[str], kind: str, version: int) -> None:
+    """Make sure that these files would replace only an earlier report. The first is its JSON."""
+    present = [name for name in names if (folder / name).exists()]
     if present:
         try:
-            store.read_run(folder / store.FILE_NAME)
+            store.read_document(folder / names[0], kind, version)
         except UsageError as error:
             raise UsageError(
                 f"will not replace {folder / present[0]}: {error}. Choose another --out."

@@ -3,7 +3,6 @@
 import json
 import os
 import platform
-import subprocess
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -14,6 +13,7 @@ import torch
 
 from gradgauge.cases import thread_count
 from gradgauge.declarations.project import Project
+from gradgauge.git import GitError, git
 
 _PACKAGES = ("gradgauge", "torch", "numba", "numpy", "torch-npu")
 
@@ -51,11 +51,6 @@ def _source_state(root: Path | None) -> tuple[str, bool | None]:
         commit = origin.get("vcs_info", {}).get("commit_id")
         return (commit, False) if commit else ("unknown", None)
     try:
-        return _git(root, "rev-parse", "HEAD"), bool(_git(root, "status", "--porcelain"))
-    except (OSError, subprocess.CalledProcessError):
+        return git(root, "rev-parse", "HEAD"), bool(git(root, "status", "--porcelain"))
+    except GitError:
         return "unknown", None
-
-
-def _git(root: Path, *arguments: str) -> str:
-    command = ["git", "--no-optional-locks", "-C", str(root), *arguments]
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()

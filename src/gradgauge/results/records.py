@@ -46,6 +46,8 @@ class CaseResult:
     seed: int = 0
     # The file that holds the inputs, if no workload makes them.
     specimen: str | None = None
+    # In the gate: the files that the worker had imported from its tree, with their digests.
+    imported: dict[str, str] | None = None
 
     @property
     def measurable(self) -> bool:

@@ -31,7 +31,7 @@ def write_run(run: Run, path: Path) -> None:
         "command": run.command,
         "complete": run.complete,
         "environment": run.environment,
-        "cases": [_encode(result) for result in run.results],
+        "cases": [encode_case(result) for result in run.results],
     }
     write_atomically(path, json.dumps(document, allow_nan=False))
 
@@ -57,7 +57,7 @@ def read_document(path: Path, kind: str, newest_version: int) -> dict[str, Any]:
 def read_run(path: Path) -> Run:
     document = read_document(path, FORMAT, FORMAT_VERSION)
     try:
-        results = [_decode(case) for case in document["cases"]]
+        results = [decode_case(case) for case in document["cases"]]
         command = document.get("command", "run")
         return Run(dict(document["environment"]), results, document["complete"], command)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -76,12 +76,12 @@ def write_atomically(path: Path, text: str) -> None:
         unfinished.unlink(missing_ok=True)
 
 
-def _encode(result: CaseResult) -> dict[str, Any]:
+def encode_case(result: CaseResult) -> dict[str, Any]:
     case = asdict(result, dict_factory=lambda items: {k: v for k, v in items if v is not None})
     return {**case.pop("setting"), **case}
 
 
-def _decode(case: dict[str, Any]) -> CaseResult:
+def decode_case(case: dict[str, Any]) -> CaseResult:
     return CaseResult(
         _build(Setting, case),
         case["variant"],
@@ -92,6 +92,7 @@ def _decode(case: dict[str, Any]) -> CaseResult:
         [_build(Check, check) for check in case["checks"]],
         case.get("seed", 0),
         case.get("specimen"),
+        case.get("imported"),
     )
 
 

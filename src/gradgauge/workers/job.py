@@ -8,6 +8,8 @@ from gradgauge.declarations.routine import Routine
 from gradgauge.declarations.variant import Variant
 from gradgauge.results.records import CaseResult
 
+SHARED_FAILURE = "in the workload or the oracle: "
+
 
 class Job:
     def __init__(
@@ -47,7 +49,7 @@ class Job:
             yield
         except Exception as error:
             for _, result in self.remaining():
-                result.abandon(error, "in the workload or the oracle: ")
+                result.abandon(error, SHARED_FAILURE)
 
     def back_to_shared_work(self) -> None:
         self.announce(None)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Self
 
 # Imported once by the fork server. None of them starts a thread pool or touches a device.
-_PRELOADED = ["torch", "torch._dynamo", "scipy.stats", "gradgauge.workers.measure"]
+_PRELOADED = ["torch", "torch._dynamo", "scipy.stats", "gradgauge.cli"]
 _POLL_SECONDS = 0.5
 
 
@@ -41,18 +41,29 @@ class Channel:
 
 
 class Worker:
-    """The parent's end. Runs `body(channel)` in a fresh process."""
+    """The parent's end. Runs `body(channel)` in a fresh process.
 
-    def __init__(self, body: Callable[[Channel], None], timeout: float) -> None:
+    `setup` runs there first, before `body` is unpickled. `stop` interrupts a wait from another
+    thread.
+    """
+
+    def __init__(
+        self,
+        body: Callable[[Channel], None],
+        timeout: float,
+        *,
+        setup: Callable[[], None] | None = None,
+        stop: threading.Event | None = None,
+    ) -> None:
         context = _context()
-        self._timeout = timeout
+        self._timeout, self._stop = timeout, stop or threading.Event()
         self._pulse = context.RawArray("q", [0, -1])
         self._connection, theirs = context.Pipe()
         descriptor, name = tempfile.mkstemp(prefix="gradgauge-", suffix=".log")
         os.close(descriptor)
         self._log = Path(name)
         # Pickled by hand, so that the worker unpickles it, and imports user code, under its log.
-        arguments = (pickle.dumps(body), theirs, self._pulse, name, dict(os.environ))
+        arguments = (setup, pickle.dumps(body), theirs, self._pulse, name, dict(os.environ))
         self._process = context.Process(target=_serve, args=arguments)
         self._process.start()
         theirs.close()
@@ -79,7 +90,11 @@ class Worker:
 
     def receive(self) -> Any:
         beats, heard = self._pulse[0], time.monotonic()
-        while not wait([self._connection, self._process.sentinel], _POLL_SECONDS):
+        while self._stop.is_set() or not wait(
+            [self._connection, self._process.sentinel], _POLL_SECONDS
+        ):
+            if self._stop.is_set():
+                raise KeyboardInterrupt
             if self._pulse[0] != beats:
                 beats, heard = self._pulse[0], time.monotonic()
             elif time.monotonic() - heard > self._timeout:
@@ -112,7 +127,12 @@ def _context() -> Any:
 
 
 def _serve(
-    body: bytes, connection: Connection, pulse: Any, log: str, environment: dict[str, str]
+    setup: Callable[[], None] | None,
+    body: bytes,
+    connection: Connection,
+    pulse: Any,
+    log: str,
+    environment: dict[str, str],
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     os.environ.clear()  # The fork server's own dates from when it started.
@@ -122,6 +142,8 @@ def _serve(
         os.dup2(output.fileno(), 2)
     faulthandler.enable(2)
     threading.Thread(target=_die_with_parent, daemon=True).start()
+    if setup is not None:
+        setup()
     pickle.loads(body)(Channel(connection, pulse))
 
 

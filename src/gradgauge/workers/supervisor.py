@@ -1,14 +1,15 @@
 """Running a task on every group, whatever happens to the workers."""
 
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import replace
 from functools import partial
+from threading import Event
 
 from gradgauge.cases import Group
 from gradgauge.declarations.suite import Suite
 from gradgauge.results.records import CaseResult
-from gradgauge.workers.job import Job, Task
+from gradgauge.workers.job import SHARED_FAILURE, Job, Task
 from gradgauge.workers.process import Channel, Worker, WorkerLost
 
 DEFAULT_TIMEOUT = 300.0
@@ -16,13 +17,20 @@ _SHARED_WORK = -1
 
 
 def run_groups(
-    suite: Suite, groups: Iterable[Group], task: Task, timeout: float, *, per_worker: int = 1
+    suite: Suite,
+    groups: Iterable[Group],
+    task: Task,
+    timeout: float,
+    *,
+    per_worker: int = 1,
+    setup: Callable[[], None] | None = None,
+    stop: Event | None = None,
 ) -> Generator[list[CaseResult], None, None]:
     """Each group's results in turn. A worker takes `per_worker` groups, then makes way."""
     waiting = deque(groups)
     lost: dict[str, CaseResult] = {}
     while waiting:
-        with Worker(partial(_work, suite, task), timeout) as worker:
+        with Worker(partial(_work, suite, task), timeout, setup=setup, stop=stop) as worker:
             for _ in range(min(per_worker, len(waiting))):
                 group = waiting[0]
                 survivors = replace(
@@ -51,7 +59,7 @@ def _casualties(
     suite: Suite, group: Group, activity: int, loss: WorkerLost
 ) -> dict[str, CaseResult]:
     shared = activity == _SHARED_WORK
-    reason = f"in the workload or the oracle: {loss}" if shared else str(loss)
+    reason = f"{SHARED_FAILURE}{loss}" if shared else str(loss)
     routine = suite.routines[group.setting.routine]
     return {
         name: CaseResult(group.setting, name, routine.variant(name).role, "error", reason)

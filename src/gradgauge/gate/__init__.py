@@ -1,0 +1,1 @@
+"""The regression gate: two versions of the code, measured in pairs of live workers."""

@@ -1,0 +1,95 @@
+"""Finding the commit behind each regression."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+from gradgauge.errors import UsageError
+from gradgauge.gate.changes import Change, Regression
+from gradgauge.gate.comparison import Gate
+from gradgauge.gate.survey import fails_to_import
+from gradgauge.gate.trees import Tree, exported
+from gradgauge.git import GitError, git
+
+
+@dataclass(frozen=True)
+class Blame:
+    change: Change
+    regression: Regression
+    # Oldest first. More than one where the commits just before the first bad one cannot be judged.
+    suspects: tuple[str, ...]
+
+
+def bisect(gate: Gate, good: Tree, bad: Tree) -> list[Blame]:
+    commits = _commits_between(gate, good, bad)
+    regressed = [change for change in gate.compare(good, bad) if change.regressions()]
+    narrow = gate.narrowed_to(regressed)
+
+    @cache
+    def against_good(commit: str, timed: bool) -> list[Change]:
+        with exported(gate.project, commit[:12]) as tree:
+            return narrow.compare(good, tree, timed=timed)
+
+    def blame(change: Change, regression: Regression) -> Blame:
+        def is_bad(commit: str) -> bool | None:
+            changes = against_good(commit, regression.metric == "time")
+            return _shows(
+                next(each for each in changes if each.key == change.key), change, regression
+            )
+
+        return Blame(change, regression, first_bad(commits, is_bad))
+
+    return [
+        blame(change, regression) for change in regressed for regression in change.regressions()
+    ]
+
+
+def first_bad(commits: list[str], is_bad: Callable[[str], bool | None]) -> tuple[str, ...]:
+    """The last commit is bad, and the one before the first is good. None means: cannot tell."""
+    good, bad = -1, len(commits) - 1
+    skipped: set[int] = set()
+    while candidates := [index for index in range(good + 1, bad) if index not in skipped]:
+        middle = candidates[len(candidates) // 2]
+        verdict = is_bad(commits[middle])
+        if verdict is None:
+            skipped.add(middle)
+        elif verdict:
+            bad = middle
+        else:
+            good = middle
+    return tuple(commits[good + 1 : bad + 1])
+
+
+def _shows(middle: Change, end: Change, regression: Regression) -> bool | None:
+    if fails_to_import(middle.head) and not fails_to_import(end.head):
+        return None
+    if regression.metric == "status":
+        return middle.head.status == end.head.status
+    if not middle.comparable:
+        return None
+    if regression.metric == "time":
+        # The commit is on one side of a known step, so the nearer side decides.
+        return (
+            None if middle.time is None else middle.time.ratio > math.sqrt(float(regression.head))
+        )
+    sought = (regression.metric, regression.detail)
+    return any((each.metric, each.detail) == sought for each in middle.regressions())
+
+
+def _commits_between(gate: Gate, good: Tree, bad: Tree) -> list[str]:
+    """Along the first parents, those that touch the source."""
+    assert gate.project.root is not None
+    source = gate.project.root / gate.project.source
+    try:
+        git(source, "merge-base", "--is-ancestor", str(good.commit), str(bad.commit))
+    except GitError:
+        raise UsageError(
+            f"{good.label} is not an ancestor of {bad.label}. Give the older commit first; in a "
+            "shallow clone, run: git fetch --unshallow"
+        ) from None
+    span = f"{good.commit}..{bad.commit}"
+    commits = git(source, "rev-list", "--reverse", "--first-parent", span, "--", ".").split()
+    if not commits:
+        raise UsageError(f"no commit from {good.label} to {bad.label} changes {source}")
+    return commits

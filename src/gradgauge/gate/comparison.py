@@ -1,0 +1,108 @@
+"""Comparing two trees, case by case."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from gradgauge.cases import Group
+from gradgauge.declarations.project import Project
+from gradgauge.declarations.suite import Suite
+from gradgauge.errors import UsageError
+from gradgauge.gate import sequential
+from gradgauge.gate.changes import Change
+from gradgauge.gate.pairs import SideLost, fresh_pair
+from gradgauge.gate.survey import survey
+from gradgauge.gate.trees import Tree
+
+_BUDGET_FOR_ONE_ROUTINE, _BUDGET_PER_FURTHER_ROUTINE = 45.0, 22.5
+
+
+@dataclass(frozen=True)
+class Gate:
+    project: Project
+    suite: Suite
+    groups: list[Group]
+    # The cases that share the false-alarm rate: those of all shards.
+    cases: int
+    budget: float
+    timeout: float
+    say: Callable[[str], None] = lambda message: None
+
+    def compare(self, base: Tree, head: Tree, *, timed: bool = True) -> list[Change]:
+        deadline = time.monotonic() + self.budget
+        self.say(f"Memory and error of {base.label} and {head.label}")
+        before, after = survey(self.suite, self.groups, [base, head], self.timeout)
+        changes = [
+            Change(old, new, self.project.thresholds_for(new.setting.routine))
+            for old, new in zip(before, after, strict=True)
+        ]
+        self._require_own_code(changes)
+        if timed:
+            self._time([change for change in changes if change.comparable], base, head, deadline)
+        return changes
+
+    def narrowed_to(self, changes: list[Change]) -> "Gate":
+        groups = [
+            Group(setting, (variant,)) for setting, variant in dict.fromkeys(c.key for c in changes)
+        ]
+        return replace(self, groups=groups, cases=len(groups))
+
+    def _require_own_code(self, changes: list[Change]) -> None:
+        for change in changes:
+            if change.comparable and not (change.base.imported or change.head.imported):
+                raise UsageError(
+                    f"{change.name} imports nothing from the folder {self.project.source!r}, so no "
+                    "commit could change it. Set `source` under [tool.gradgauge] to the folder "
+                    "that holds your packages."
+                )
+
+    def _time(self, changes: list[Change], base: Tree, head: Tree, deadline: float) -> None:
+        unclear, rounds, round_seconds = changes, 0, 0.0
+        while unclear and (not rounds or time.monotonic() + round_seconds < deadline):
+            rounds, start = rounds + 1, time.monotonic()
+            if rounds - 1 in (0, *sequential.LOOKS):
+                self.say(f"Timing {len(unclear)} cases, from pair {rounds}")
+            self._observe(unclear, base, head)
+            round_seconds = (time.monotonic() - start) / len(unclear)
+            unclear = [
+                change
+                for change in unclear
+                if change.comparable
+                and not sequential.is_settled(change.log_ratios, change.thresholds.time, self.cases)
+            ]
+            round_seconds *= len(unclear)
+        for change in changes:
+            if change.comparable and change.log_ratios:
+                change.time = sequential.estimate(
+                    change.log_ratios, change.thresholds.time, self.cases
+                )
+
+    def _observe(self, changes: list[Change], base: Tree, head: Tree) -> None:
+        with fresh_pair(self.suite, base, head, self.timeout) as pair:
+            try:
+                for change in changes:
+                    log_ratio, seconds = pair.time(*change.key)
+                    change.log_ratios.append(log_ratio)
+                    change.base_seconds.append(seconds)
+                pair.prove()
+            except SideLost as loss:
+                broken = (change.base, change.head)[loss.side]
+                broken.status, broken.reason = "error", f"while being timed: {loss}"
+
+
+def default_budget(groups: list[Group]) -> float:
+    routines = len({group.setting.routine for group in groups})
+    return min(_BUDGET_FOR_ONE_ROUTINE + _BUDGET_PER_FURTHER_ROUTINE * (routines - 1), 270.0)
+
+
+def subjects_of(suite: Suite, groups: list[Group]) -> list[Group]:
+    """Only subjects can regress. A peer is the same code on both sides."""
+    narrowed = [
+        replace(group, variants=variants)
+        for group in groups
+        for routine in [suite.routines[group.setting.routine]]
+        if (variants := tuple(v for v in group.variants if routine.variant(v).role == "subject"))
+    ]
+    if not narrowed:
+        raise UsageError("the gate compares subjects, and these filters choose none")
+    return narrowed

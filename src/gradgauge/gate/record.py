@@ -1,0 +1,102 @@
+"""comparison.json, which docs/gate.md describes, and the merging of shards."""
+
+import json
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from gradgauge.declarations.thresholds import Thresholds
+from gradgauge.errors import UsageError, describe
+from gradgauge.gate.changes import Change
+from gradgauge.gate.sequential import Estimate
+from gradgauge.results.store import decode_case, encode_case, read_document
+
+FORMAT, FORMAT_VERSION = "gradgauge-comparison", 1
+FILE_NAME = "comparison.json"
+
+
+@dataclass(frozen=True)
+class Revision:
+    label: str
+    commit: str | None
+
+    def __str__(self) -> str:
+        plain = self.commit is None or self.commit.startswith(self.label)
+        return self.label if plain else f"{self.label} ({str(self.commit)[:8]})"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    base: Revision
+    head: Revision
+    changes: list[Change]
+    # One for each run that contributed, with its `shard` and `devices`.
+    environments: list[dict[str, Any]]
+
+    def to_json(self) -> str:
+        document = {
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            "base": asdict(self.base),
+            "head": asdict(self.head),
+            "environments": self.environments,
+            "cases": [_encode(change) for change in self.changes],
+        }
+        return json.dumps(document, allow_nan=False)
+
+
+def read_comparison(path: Path) -> Comparison:
+    document = read_document(path, FORMAT, FORMAT_VERSION)
+    try:
+        base, head = (Revision(**document[side]) for side in ("base", "head"))
+        return Comparison(
+            base, head, list(map(_decode, document["cases"])), document["environments"]
+        )
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise UsageError(f"{path} is damaged: {describe(error)}") from None
+
+
+def merge_comparisons(parts: list[Comparison]) -> Comparison:
+    """Refuses a missing shard, and a case with two different results."""
+    if len({(part.base.commit, part.head.commit) for part in parts}) > 1:
+        raise UsageError("these comparisons are not of the same two commits")
+    changes: dict[object, Change] = {}
+    for change in (change for part in parts for change in part.changes):
+        if changes.setdefault(change.key, change) != change:
+            raise UsageError(f"{change.name} was measured twice; the shards overlap")
+    environments = {json.dumps(each): each for part in parts for each in part.environments}
+    seen = defaultdict(set)
+    for environment in environments.values():
+        index, count = map(int, environment["shard"].split("/"))
+        seen[", ".join(environment["devices"]), count].add(index)
+    for (devices, count), indices in seen.items():
+        if missing := set(range(1, count + 1)) - indices:
+            raise UsageError(f"shard {min(missing)}/{count} on {devices} is missing")
+    ordered = sorted(changes.values(), key=lambda change: str(change.head.setting))
+    return Comparison(parts[0].base, parts[0].head, ordered, list(environments.values()))
+
+
+def _encode(change: Change) -> dict[str, Any]:
+    return {
+        "name": change.name,
+        "regressions": [asdict(regression) for regression in change.regressions()],
+        "note": change.note,
+        "time": change.time and asdict(change.time),
+        "log_ratios": change.log_ratios,
+        "base_seconds": change.base_seconds,
+        "thresholds": asdict(change.thresholds),
+        "base": encode_case(change.base),
+        "head": encode_case(change.head),
+    }
+
+
+def _decode(case: dict[str, Any]) -> Change:
+    return Change(
+        decode_case(case["base"]),
+        decode_case(case["head"]),
+        Thresholds(**case["thresholds"]),
+        case["log_ratios"],
+        case["base_seconds"],
+        case["time"] and Estimate(**case["time"]),
+    )

@@ -1,0 +1,48 @@
+"""Asking git. Nothing here writes to the repository."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from gradgauge.errors import UsageError
+
+
+class GitError(UsageError):
+    """git is missing, or said no."""
+
+
+def git(folder: Path, *arguments: str, **environment: str) -> str:
+    # Without optional locks, `git status` leaves the index as it is.
+    command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
+    try:
+        finished = subprocess.run(
+            command, capture_output=True, check=False, env=os.environ | environment
+        )
+    except OSError as error:
+        raise GitError(f"cannot run git: {error.strerror}") from None
+    if finished.returncode:
+        raise GitError(f"git in {folder}: {os.fsdecode(finished.stderr).strip()}")
+    return os.fsdecode(finished.stdout).rstrip("\n")
+
+
+def resolve(folder: Path, revision: str) -> str:
+    """The commit's full hash, or a UsageError with the fetch that would bring it."""
+    shallow = git(folder, "rev-parse", "--is-shallow-repository") == "true"
+    try:
+        return git(folder, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+    except GitError:
+        if not shallow:
+            raise UsageError(f"there is no commit {revision!r} in {folder}") from None
+    raise UsageError(f"this shallow clone lacks {revision!r}. Run: {_fetch_for(folder, revision)}")
+
+
+def _fetch_for(folder: Path, revision: str) -> str:
+    remotes = git(folder, "remote").split() or ["origin"]
+    prefix, _, branch = revision.partition("/")
+    if len(revision) == 40 and set(revision) <= set("0123456789abcdef"):
+        return f"git fetch --depth=1 {remotes[0]} {revision}"
+    if prefix in remotes and not set(branch) & set("~^@"):
+        return f"git fetch --depth=1 {prefix} {branch}:refs/remotes/{revision}"
+    every_branch = f"'+refs/heads/*:refs/remotes/{remotes[0]}/*'"
+    hint = "" if set(revision) & set("~^@") else f"  (and name a branch as {remotes[0]}/{revision})"
+    return f"git fetch --unshallow --tags {remotes[0]} {every_branch}{hint}"

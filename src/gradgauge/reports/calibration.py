@@ -1,0 +1,50 @@
+"""A calibration in the terminal."""
+
+from rich.console import Console
+from scipy import stats
+
+from gradgauge.gate.calibration import SLOWDOWNS, Calibration
+from gradgauge.reports.terminal import plain_table
+
+
+def print_calibration(console: Console, found: Calibration) -> None:
+    table = plain_table(
+        "Slowdowns that the gate would catch, in each routine's noisiest case", "routine"
+    )
+    for heading in ("noise", *(f"{slowdown:.0%}" for slowdown in SLOWDOWNS), "95 times in 100"):
+        table.add_column(heading, justify="right")
+    for each in found.routines:
+        smallest = "over 50%" if each.smallest_visible is None else f"{each.smallest_visible:.1%}"
+        table.add_row(
+            each.routine,
+            f"{each.noise:.1%}",
+            *(f"{share:.0%}" for share in each.caught.values()),
+            smallest,
+        )
+    console.print(table)
+    console.print(
+        "The shares come from replaying the gate's test on the noise that was measured.\n"
+    )
+
+    at_most = (
+        stats.binomtest(found.false_alarms, found.runs, alternative="less").proportion_ci().high
+    )
+    console.print(
+        f"Unchanged code failed the gate in {found.false_alarms} of {found.runs} runs, which "
+        f"puts the rate below {at_most:.0%} with 95% confidence; more --seconds narrow that. "
+        f"{found.inconclusive} of {found.cases} cases were inconclusive."
+    )
+    loose = [each for each in found.routines if (each.suggested_threshold or 1) > each.threshold]
+    if not loose:
+        console.print("The thresholds suit this machine.")
+        return
+    console.print(
+        "\nFor clear answers on this machine, raise --budget, or put in pyproject.toml:\n"
+    )
+    for each in loose:
+        if each.suggested_threshold is None:
+            console.print(f"# {each.routine} is too noisy here for any threshold up to 0.5")
+        else:
+            console.print(
+                f"[tool.gradgauge.routines.{each.routine}]\ntime = {each.suggested_threshold}"
+            )

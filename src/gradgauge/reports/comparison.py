@@ -1,0 +1,153 @@
+"""A comparison as a terminal table, Markdown, JSON and JUnit XML."""
+
+import re
+import statistics
+from collections import Counter
+from pathlib import Path
+from xml.etree import ElementTree
+
+from rich.console import Console
+from rich.text import Text
+
+from gradgauge.gate import record
+from gradgauge.gate.changes import Change, Regression
+from gradgauge.reports import figures
+from gradgauge.reports.summary import setting_label
+from gradgauge.reports.terminal import plain_table
+from gradgauge.results.store import write_atomically
+
+FILE_NAMES = (record.FILE_NAME, "comparison.md", "junit.xml")
+_HEADINGS = ("base", "ratio", "interval", "time", "peak", "error")
+
+
+def print_comparison(console: Console, comparison: record.Comparison) -> None:
+    changes = comparison.changes
+    table = plain_table(f"{comparison.head} against {comparison.base}", "case")
+    for heading in _HEADINGS:
+        table.add_column(heading, justify="right", no_wrap=heading not in ("peak", "error"))
+    setting = None
+    for change in changes:
+        if setting != (setting := change.head.setting):
+            table.add_row(Text(f"{setting.routine} {setting_label(setting)}", "cyan"))
+        table.add_row(
+            f"  {change.head.variant}", *_cells(change), style="red" if change.regressions() else ""
+        )
+    console.print(table)
+    for change in changes:
+        if change.note:
+            console.print(f"{change.name}: {change.note}", soft_wrap=True)
+        for regression in change.regressions():
+            console.print(
+                f"REGRESSION {change.name}: {describe(regression)}", style="red", soft_wrap=True
+            )
+    console.print(conclusion(changes), style="bold", soft_wrap=True)
+
+
+def write_comparison(comparison: record.Comparison, folder: Path) -> None:
+    texts = (comparison.to_json(), _markdown(comparison), _junit(comparison.changes))
+    for name, text in zip(FILE_NAMES, texts, strict=True):
+        write_atomically(folder / name, text)
+
+
+def describe(regression: Regression) -> str:
+    base, head = regression.base, regression.head
+    if isinstance(base, str) or isinstance(head, str):
+        return f"was {base}, now {head}: {regression.detail}"
+    if regression.metric == "time":
+        return f"{head - 1:.1%} slower"
+    if regression.metric == "error":
+        before, after = figures.error(base), figures.error(head)
+        return f"error ({regression.detail}) rose from {before} to {after}"
+    return f"{regression.metric.replace('_', ' ')} rose by {figures.size(head - base)}"
+
+
+def conclusion(changes: list[Change]) -> str:
+    regressed = sum(bool(change.regressions()) for change in changes)
+    verdicts = Counter(change.time.verdict for change in changes if change.time)
+    text = (
+        f"{regressed} of {len(changes)} cases regressed."
+        if regressed
+        else f"No regression in {len(changes)} cases."
+    )
+    if verdicts:
+        counts = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
+        text += f" Time: {counts}."
+    if verdicts["inconclusive"]:
+        text += "\nAn inconclusive case does not fail the gate; a larger --budget may settle it."
+    return text
+
+
+def _cells(change: Change) -> list[str]:
+    cells = [""] * 4
+    if time := change.time:
+        interval = "-".join(
+            f"{min(end, 99):.3f}" for end in (time.low, time.high) if end is not None
+        )
+        cells = [
+            figures.seconds(statistics.median(change.base_seconds)),
+            f"{time.ratio:.3f}",
+            interval,
+            time.verdict,
+        ]
+    for metric, wording in (("peak_memory", figures.size), ("error", figures.error)):
+        sides = (side.metrics.get(metric) for side in (change.base, change.head))
+        cells.append(
+            " → ".join(dict.fromkeys(wording(side.value) if side else "none" for side in sides))
+        )
+    return cells
+
+
+def _markdown(comparison: record.Comparison) -> str:
+    changes, title = comparison.changes, f"{comparison.head} against {comparison.base}"
+    lines = [
+        f"### gradgauge: {_literal(title)}",
+        "",
+        conclusion(changes),
+        "",
+    ]
+    lines += [
+        f"- **{_literal(change.name)}**: {_literal(describe(regression))}"
+        for change in changes
+        for regression in change.regressions()
+    ]
+    lines += [
+        f"- {_literal(change.name)}: {_literal(change.note)}" for change in changes if change.note
+    ]
+    rows = [("case", *_HEADINGS), ("---", *["--:"] * len(_HEADINGS))]
+    rows += [(_literal(change.name), *_cells(change)) for change in changes]
+    table = [f"| {' | '.join(row)} |" for row in rows]
+    return "\n".join(
+        [*lines, "", "<details><summary>All cases</summary>", "", *table, "", "</details>", ""]
+    )
+
+
+def _literal(text: str) -> str:
+    """Text that Markdown shows as it is."""
+    return re.sub(
+        r"[\\`*_\[\]<>|&$@#~!]", lambda match: f"&#{ord(match[0])};", " ".join(text.split())
+    )
+
+
+def _junit(changes: list[Change]) -> str:
+    suite = ElementTree.Element("testsuite", name="gradgauge compare", tests=str(len(changes)))
+    for change in changes:
+        case = ElementTree.SubElement(
+            suite, "testcase", classname=change.head.setting.routine, name=change.name
+        )
+        if regressions := change.regressions():
+            ElementTree.SubElement(
+                case, "failure", message=_xml_text("; ".join(map(describe, regressions)))
+            )
+        elif change.time is None or change.time.verdict == "inconclusive":
+            ElementTree.SubElement(
+                case, "skipped", message=_xml_text(change.note or "inconclusive")
+            )
+    suite.set("failures", str(len(suite.findall("*/failure"))))
+    suite.set("skipped", str(len(suite.findall("*/skipped"))))
+    root = ElementTree.Element("testsuites")
+    root.append(suite)
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode")
+
+
+def _xml_text(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)

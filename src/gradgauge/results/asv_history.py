@@ -1,0 +1,46 @@
+"""Merging asv results folders whose runners each measured some of the benchmarks."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from gradgauge.errors import UsageError
+from gradgauge.results.store import write_atomically
+
+INDEX_NAME = "benchmarks.json"
+
+
+def merge_histories(folders: list[Path], out: Path) -> int:
+    """Add the folders' results to `out`, or change nothing. Returns the number of files."""
+    merged: dict[Path, dict[str, Any]] = {}
+    for folder in (out, *folders):
+        for file in sorted([*folder.glob(INDEX_NAME), *folder.glob("*/*.json")]):
+            name, document = file.relative_to(folder), _read(file)
+            if name in merged and "result_columns" in document:
+                _add_results(merged[name], document, file)
+            else:  # The list of benchmarks and a machine's description: the latest stands.
+                merged[name] = document
+    for name, document in merged.items():
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(out / name, json.dumps(document))
+    return len(merged)
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read {file}: {error}") from None
+    if not isinstance(document, dict) or "version" not in document:
+        raise UsageError(f"{file} is not one of asv's files")
+    return document
+
+
+def _add_results(into: dict[str, Any], document: dict[str, Any], file: Path) -> None:
+    if into["result_columns"] != document["result_columns"]:
+        raise UsageError(f"{file} was written by another version of asv")
+    for name, row in document["results"].items():
+        # As text, since a skipped case is NaN, which equals nothing.
+        if json.dumps(into["results"].setdefault(name, row)) != json.dumps(row):
+            raise UsageError(f"{file}: {name} has another result already; the shards overlap")
+    into["durations"] = into.get("durations", {}) | document.get("durations", {})

@@ -1,0 +1,246 @@
+"""`compare`, `bisect`, `calibrate` and `merge` on a small repository. No test asserts a time."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from xml.etree import ElementTree
+
+import pytest
+
+from gradgauge.gate.record import read_comparison
+from support import FIXTURES, commit_all, git, make_project
+
+SUITE = """
+import torch
+from gradgauge import *
+
+def routine(name):
+    return FunctionRoutine(
+        name=name, oracle=lambda x: x / 3, bound=Bound(relative=1e-3),
+        variants=[Variant("ours", f"thirds:{name}", role="subject")],
+        workloads=[Workload("small", lambda chance: {"x": torch.randn(99, generator=chance)})],
+    )
+
+globals().update({name: routine(name) for name in NAMES})
+"""
+RIGHT = "x / 3"
+LARGER = "(torch.empty(250_000), x / 3)[1]"
+COARSER = "x / 3 * (1 + 2**-20)"
+# With these settings time cannot decide anything, so the tests do not depend on the machine.
+UNTIMED = ["--budget", 1]
+SETTINGS = '[tool.gradgauge]\nsuite = "suite"\n[tool.gradgauge.thresholds]\ntime = 0.99\n'
+
+
+def project_with(folder, *names):
+    make_project(folder, SUITE.replace("NAMES", repr(names)))
+    (folder / "src/thirds").mkdir(parents=True)
+    (folder / "pyproject.toml").write_text(SETTINGS)
+    (folder / ".gitignore").write_text("__pycache__\nreports\n")
+    return folder
+
+
+def write(project, **bodies):
+    functions = "".join(f"def {name}(x):\n    return {body}\n" for name, body in bodies.items())
+    (project / "src/thirds/__init__.py").write_text(f"import os, time, torch\n{functions}")
+
+
+def regressions(folder):
+    changes = read_comparison(folder / "comparison.json").changes
+    return {c.head.setting.routine: [r.metric for r in c.regressions()] or c.note for c in changes}
+
+
+def repository_state(project):
+    files = (path for path in project.rglob("*") if path.is_file())
+    return {p: p.read_bytes() for p in files if not {"reports", "__pycache__"} & set(p.parts)}
+
+
+@pytest.fixture
+def simple(tmp_path):
+    project = project_with(tmp_path / "project", "third")
+    write(project, third=RIGHT)
+    commit_all(project, "Right")
+    return project
+
+
+def test_every_kind_of_regression_and_nothing_else(gradgauge, tmp_path, monkeypatch):
+    old = ("same", "larger", "coarser", "nan", "raises", "crashes", "gone")
+    project = project_with(tmp_path, *old, "new", "mended", "broken")
+    write(project, **dict.fromkeys(old, RIGHT), mended="x", broken="x")
+    git(project, "checkout", "-q", "--detach", commit_all(project, "Before"))
+    (project / "staged").touch()
+    git(project, "add", "staged")
+    write(
+        project, same=RIGHT, larger=LARGER, coarser=COARSER, nan="x * torch.nan",
+        crashes="os.abort()", raises="int('<b>|*_')", new=RIGHT, mended=RIGHT, broken="x",
+    )  # fmt: skip
+    monkeypatch.syspath_prepend(project / "src")  # As an editable install would.
+    before = repository_state(project)
+
+    finished = gradgauge("compare", "HEAD", *UNTIMED, cwd=project)
+    assert finished.status == 1
+    assert repository_state(project) == before
+    found = regressions(project / "reports/compare")
+    assert found.pop("broken").startswith("still failed")
+    assert found == {
+        "same": "", "new": "new", "mended": "mended", "larger": ["peak_memory"],
+        "coarser": ["error"], "nan": ["status", "error"], "raises": ["status"],
+        "crashes": ["status"], "gone": ["status"],
+    }  # fmt: skip
+    assert "6 of 10 cases regressed" in finished.out
+    assert len(ElementTree.parse(project / "reports/compare/junit.xml").findall(".//failure")) == 6
+    markdown = (project / "reports/compare/comparison.md").read_text()
+    assert "peak memory rose by 1 MB" in markdown
+    assert "<b>" not in markdown
+
+    same = read_comparison(project / "reports/compare/comparison.json").changes[0]
+    assert same.base.imported.keys() == same.head.imported.keys() == {"thirds/__init__.py"}
+    assert same.base.imported != same.head.imported
+    assert len(same.log_ratios) >= 1
+
+
+def test_a_package_that_the_base_lacks_is_not_taken_from_the_working_tree(
+    gradgauge, tmp_path, monkeypatch
+):
+    project = project_with(tmp_path, "third")
+    commit_all(project, "Only the suite")
+    write(project, third=RIGHT)
+    monkeypatch.syspath_prepend(project / "src")
+    assert gradgauge("compare", "HEAD", *UNTIMED, cwd=project).status == 0
+    assert regressions(project / "reports/compare") == {"third": "new"}
+
+
+def test_a_subject_that_no_commit_could_change_is_refused(gradgauge, simple, monkeypatch):
+    (simple / "pyproject.toml").write_text('[tool.gradgauge]\nsuite = "suite"\nsource = "suite"\n')
+    monkeypatch.syspath_prepend(simple / "src")
+    finished = gradgauge("compare", "HEAD", *UNTIMED, cwd=simple)
+    assert finished.status == 2
+    assert "imports nothing from the folder 'suite'" in finished.err
+
+
+def test_a_routine_can_have_its_own_threshold(gradgauge, simple):
+    write(simple, third=LARGER)
+    (simple / "pyproject.toml").write_text(
+        f"{SETTINGS}[tool.gradgauge.routines.third]\nmemory = 2e6"
+    )
+    assert gradgauge("compare", "HEAD", *UNTIMED, cwd=simple).status == 0
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("memroy = 1", "Did you mean 'memory'?"),
+        ("error = '10x'", "must be a factor above 1"),
+        ("[tool.gradgauge.routines.third]\ntime = 5", "such as 0.05 for 5%"),
+        ("[tool.gradgauge.routines.thrid]\ntime = 0.1", "Did you mean 'third'?"),
+        ("[tool.gradgauge.treshold]", "Did you mean 'thresholds'?"),
+    ],
+)
+def test_a_bad_setting_is_named(gradgauge, simple, lines, message):
+    (simple / "pyproject.toml").write_text(SETTINGS + lines)
+    finished = gradgauge("compare", "HEAD", cwd=simple)
+    assert finished.status == 2
+    assert message in finished.err
+
+
+@pytest.mark.parametrize("base", ["HEAD~1", "origin/old", "hash"])
+def test_a_shallow_clone_gets_the_fetch_that_works(gradgauge, simple, tmp_path, base):
+    base = git(simple, "rev-parse", "HEAD") if base == "hash" else base
+    git(simple, "branch", "old")
+    commit_all(simple, "Later")
+    git(tmp_path, "clone", "-q", "--depth=1", simple.as_uri(), "shallow")
+    refused = gradgauge("compare", base, cwd=tmp_path / "shallow")
+    assert refused.status == 2
+    subprocess.run(refused.err.split("Run: ")[1], shell=True, cwd=tmp_path / "shallow", check=True)
+    assert gradgauge("compare", base, *UNTIMED, cwd=tmp_path / "shallow").status == 0
+
+
+def test_an_interruption_leaves_nothing_behind(simple, tmp_path):
+    (tmp_path / "scratch").mkdir()
+    write(simple, third=f"(open({str(tmp_path / 'started')!r}, 'w'), time.sleep(600))")
+    before = repository_state(simple)
+    environment = os.environ | {"TMPDIR": str(tmp_path / "scratch")}
+    command = [sys.executable, "-m", "gradgauge", "compare", "HEAD"]
+    with subprocess.Popen(command, cwd=simple, env=environment) as process:
+        while not (tmp_path / "started").exists() and process.poll() is None:
+            time.sleep(0.1)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(120) == 130
+    assert repository_state(simple) == before
+    assert not list((tmp_path / "scratch").glob("gradgauge-*"))
+
+
+def test_bisect_blames_each_commit_and_skips_those_that_do_not_import(gradgauge, tmp_path):
+    project = project_with(tmp_path, "first", "second")
+    history = [
+        ("Good", RIGHT, RIGHT),
+        ("Harmless", f"({RIGHT})", RIGHT),
+        ("Takes memory", LARGER, RIGHT),
+        ("Does not parse", LARGER, "("),
+        ("Loses digits", LARGER, COARSER),
+        ("Harmless again", f"({LARGER})", COARSER),
+    ]
+    for subject, first, second in history:
+        write(project, first=first, second=second)
+        commit_all(project, subject)
+    finished = gradgauge("bisect", "HEAD~5", "HEAD", *UNTIMED, cwd=project)
+    assert finished.status == 1
+    certain, uncertain = finished.out.split("One of these")
+    assert [s for s, *_ in history if s in certain] == ["Takes memory"]
+    assert [s for s, *_ in history if s in uncertain] == ["Does not parse", "Loses digits"]
+    assert "peak memory rose" in certain
+    assert "error (value) rose" in uncertain
+    assert "is not an ancestor" in gradgauge("bisect", "HEAD", "HEAD~1", cwd=project).err
+
+
+def test_shards_merge_with_nothing_lost_or_doubled(gradgauge, tmp_path):
+    project = project_with(tmp_path, "a", "b", "c")
+    write(project, a=RIGHT, b=RIGHT, c=RIGHT)
+    commit_all(project, "Before")
+    write(project, a=RIGHT, b=LARGER, c=RIGHT)
+    for out, shard in (("reports/1", "1/2"), ("reports/2", "2/2"), ("reports/again", "2/2")):
+        gradgauge("compare", "HEAD", "--shard", shard, "--out", out, *UNTIMED, cwd=project)
+
+    def merge(*names):
+        return gradgauge(
+            "merge", *(f"reports/{name}" for name in names), "--out", "reports/all", cwd=project
+        )
+
+    assert merge("1", "2", "1").status == 1
+    assert regressions(project / "reports/all") == {"a": "", "b": ["peak_memory"], "c": ""}
+    assert "shard 2/2 on cpu is missing" in merge("1").err
+    assert "measured twice" in merge("1", "2", "again").err
+
+
+def test_asv_histories_merge_or_stay_as_they_were(gradgauge, tmp_path):
+    def history(name, **results):
+        (tmp_path / name / "box").mkdir(parents=True)
+        (tmp_path / name / "benchmarks.json").write_text('{"version": 2}')
+        document = {"version": 2, "result_columns": ["result"], "results": results}
+        (tmp_path / name / "box/abc.json").write_text(json.dumps(document))
+
+    history("kept", old=[[float("nan")]])
+    history("one", old=[[float("nan")]], a=[[1]])
+    history("two", b=[[2]])
+    history("clash", c=[[3]], b=[[9]])
+    assert gradgauge("merge", "one", "two", "--out", "kept", cwd=tmp_path).status == 0
+    assert gradgauge("merge", "clash", "--out", "kept", cwd=tmp_path).status == 2
+    assert list(json.loads((tmp_path / "kept/box/abc.json").read_text())["results"]) == [
+        "old",
+        "a",
+        "b",
+    ]
+
+
+def test_calibrate_reports_its_counts(gradgauge, simple):
+    finished = gradgauge("calibrate", "--seconds", 1, "--budget", 60, cwd=simple)
+    assert finished.status == 0
+    assert "of 1 runs" in finished.out
+    assert "third" in finished.out
+
+
+def test_format_version_1_opens_whole():
+    stored = FIXTURES / "comparison-v1.json"
+    assert json.loads(read_comparison(stored).to_json()) == json.loads(stored.read_text())
