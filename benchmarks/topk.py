@@ -165,7 +165,7 @@ def gradient_is_a_share(probe: Probe) -> Iterator[Check]:
         if sums.numel():
             off = (sums - right).abs().nan_to_num(math.inf).flatten()
             row = int(off.argmax())
-            detail = f"row {row} sums to {sums.flatten()[row]:.9g}, not {right.flatten()[row]:g}"
+            detail = f"row {row} sums to {sums.flatten()[row]:.16g}, not {right.flatten()[row]:g}"
             yield Check("gradient's sum", float(off[row] and off[row] / allowed), detail)
 
 
