@@ -25,7 +25,9 @@ Count = Annotated[int, typer.Option(min=0)]
 def gate_fails(repository: Repository, change: str, routine: str | None) -> bool:
     """What `gradgauge compare` does, less the start of its own process."""
     suite = load_suite(repository.project.suite)
-    groups = subjects_of(suite, select(suite, Filters([routine] if routine else (), quick=True)))
+    # One routine runs without its kernels, which each of hundreds of runs would compile anew.
+    filters = Filters([routine], ["portable"], quick=True) if routine else Filters(quick=True)
+    groups = subjects_of(suite, select(suite, filters))
     cases = sum(len(group.variants) for group in groups)
     gate = Gate(repository.project, suite, groups, cases, default_budget(groups), timeout=300)
     with (

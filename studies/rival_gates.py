@@ -18,7 +18,8 @@ def asv_continuous_fails(repository: Repository, change: str, routine: str) -> b
     _prepare_asv(repository.folder)
     groups = select(load_suite(repository.project.suite), Filters([routine], quick=True))
     chosen = [
-        rf"--bench=^{routine}\.{group.setting.workload}\.track_time\(.*'float32', 'cpu', '1'"
+        rf"--bench=^{routine}\.{group.setting.workload}\.track_time"
+        r"\('portable', 'float32', 'cpu', '1'"
         for group in groups
     ]
     commits = (repository.commits[name] for name in ("base", change))
