@@ -40,8 +40,31 @@ _entropy = partial(Fault, "entropy", "portable", _INFORMATION)
 _mode = partial(Fault, "mode", "portable", _DRAWING)
 _sample = partial(Fault, "sample", "portable", _DRAWING)
 _noise_mode = partial(Fault, "noise_mode", "portable", _DRAWING)
+_topk_kernel = partial(Fault, "log_esp", "fused", "kernels/topk.py")
+_sample_kernel = partial(Fault, "sample", "fused", "kernels/drawing.py")
 
 FAULTS = [
+    _topk_kernel(
+        "the crowd's series is one term short", "range(k - 1, -1, -1)", "range(k - 2, -1, -1)"
+    ),
+    _topk_kernel("two lanes are never joined", "(8, 4, 2, 1)", "(8, 4, 2)"),
+    _sample_kernel("the level is not reduced within a block", "level -= masses[earlier]", "pass"),
+    Fault(
+        "entropy",
+        "fused",
+        "kernels/functions.py",
+        "exp is three terms short",
+        "(7, 23, 127)",
+        "(4, 23, 127)",
+    ),
+    Fault(
+        "conjugate_gradient",
+        "fused",
+        "kernels/samples.py",
+        "the last row counts twice",
+        " * (m > k)",
+        "",
+    ),
     _rmsprop_kernel("eps inside the root", "(np.sqrt(v) + eps)", "np.sqrt(v + eps)"),
     _rmsprop_kernel("a step 0.1% too long", "w -= lr * direction", "w -= 1.001 * lr * direction"),
     _rmsprop_kernel(
@@ -58,8 +81,8 @@ FAULTS = [
         "fused",
         "kernels/elements.py",
         "bfloat16 truncates",
-        "builder.add(odd, _I32(0x7FFF))",
-        "_I32(0)",
+        "builder.add(odd, word(0x7FFF))",
+        "word(0)",
     ),
     _rmsprop("the step count starts at 1", 'setdefault("step", 0)', 'setdefault("step", 1)'),
     _rmsprop("resuming derives the variance again", 'state.get("variance", derived)', "derived"),
@@ -96,10 +119,14 @@ FAULTS = [
         "growth[max(growth)]",
     ),
     _grda_kernel(
-        "negative weights are not pruned", "-threshold if a < -threshold", "a - a if a < -threshold"
+        "negative weights are not pruned",
+        "where(a < -threshold, -threshold,",
+        "where(a < -threshold, 0,",
     ),
     _grda_kernel(
-        "pruned weights are tiny, not zero", "narrow(a - clipped,", "narrow(a - clipped + 1e-30,"
+        "pruned weights are tiny, not zero",
+        "i, stop, a - clipped)",
+        "i, stop, a - clipped + 1e-30)",
     ),
     _solver(
         "an absolute stopping test", "(b / scale * rtol).square().sum()", "1e-10 / scale.square()"
@@ -123,7 +150,14 @@ FAULTS = [
     _sever("residuals are not centred", "(values - values.sum() / self.count)", "values"),
     _sever("the mean counts dropped rows", "max(self.count, 1)", "max(len(indicator), 1)"),
     _sever("-inf passes for finite", " & matrix.amin(1).isfinite()", ""),
-    _sever("an unseeded start", "generator=torch.Generator().manual_seed(0),", ""),
+    Fault(
+        "sever",
+        "portable",
+        "robust/krylov.py",
+        "an unseeded start",
+        "size, generator=generator,",
+        "size,",
+    ),
     Fault(
         "sever",
         "portable",
@@ -188,8 +222,8 @@ FAULTS = [
         "portable",
         "categorical/distributions.py",
         "half types compute in half",
-        "return widen(self._source())",
-        "return self._source()",
+        "return widen(self._logits())",
+        "return self._logits()",
     ),
     _mode("a fully masked row gives class 0", "index.where(best > -math.inf, NO_CLASS)", "index"),
     _sample(
@@ -208,7 +242,7 @@ FAULTS = [
     _noise_mode("noise of the wrong sign", ".log_().neg_().log_().neg_()", ".log_().neg_().log_()"),
     _noise_mode(
         "uniform numbers of bfloat16 precision",
-        "uniform = _uniform(logits.shape, logits, generator)",
-        "uniform = _uniform(logits.shape, logits.bfloat16(), generator).to(logits.dtype)",
+        "uniform = uniform_like(logits.shape, logits, generator)",
+        "uniform = uniform_like(logits.shape, logits.bfloat16(), generator).to(logits.dtype)",
     ),
 ]

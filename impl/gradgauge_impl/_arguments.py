@@ -42,7 +42,7 @@ def check_class_indices(name: str, indices: Tensor, scores: Tensor) -> None:
 
 def check_number(name: str, value: float, low: float = 0, high: float = math.inf) -> None:
     try:
-        valid = math.isfinite(value) and low <= value <= high
+        valid = low <= value <= high and value < math.inf
     except TypeError:
         valid = False
     if not valid:

@@ -1,22 +1,45 @@
 """The choice between a routine's portable form and its CPU kernel."""
 
+import os
+import platform
 from typing import Literal, get_args
 
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
 Backend = Literal["auto", "portable", "fused"]
+_BACKENDS = get_args(Backend)
+# Without the instructions, LLVM calls a library function that Numba does not link.
+_CONVERTS_FLOAT16 = platform.machine().lower() in ("aarch64", "arm64") or (
+    torch.backends.cpu.get_cpu_capability().startswith("AVX") and "NUMBA_CPU_NAME" not in os.environ
+)
 
 
 def check_backend(backend: str) -> None:
-    if backend not in get_args(Backend):
+    if backend not in _BACKENDS:
         raise ValueError(f"backend must be 'auto', 'portable' or 'fused', got {backend!r}")
 
 
-def use_fused(backend: Backend, obstacle: str | None) -> bool:
-    """Whether to run the kernel. `obstacle` says why it cannot run, if it cannot."""
+def use_fused(backend: Backend, *tensors: Tensor, obstacle: str | None = None) -> bool:
+    """Whether to run the kernel on these. `obstacle` is a reason of the routine's own not to."""
     check_backend(backend)
+    if backend == "portable":
+        return False
+    obstacle = _obstacle(tensors) or obstacle
     if backend == "fused" and obstacle is not None:
         raise ValueError(f"backend='fused' cannot apply: {obstacle}. Use 'auto' or 'portable'.")
-    return backend != "portable" and obstacle is None
+    return obstacle is None
 
 
-def require_portable(backend: Backend, routine: str) -> None:
-    use_fused(backend, f"{routine} has no fused kernel")
+def _obstacle(tensors: tuple[Tensor, ...]) -> str | None:
+    for tensor in tensors:
+        if tensor.device.type != "cpu":
+            return f"the kernels run on the CPU and a tensor is on {tensor.device}"
+        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+            return f"a tensor is sparse or of a subclass ({type(tensor).__name__})"
+        if tensor.dtype == torch.float16 and not _CONVERTS_FLOAT16:
+            return "this processor has no float16 conversion instructions"
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "the kernels do not work under torch.func or forward-mode differentiation"
+    return "torch.jit.trace cannot record a kernel" if torch._C._is_tracing() else None

@@ -5,6 +5,8 @@ from typing import Literal
 from torch import Tensor
 
 Reduction = Literal["none", "mean", "sum"] | None
+# For top-k. It catches the customary mask of -1e9, also after rounding to bfloat16.
+MASKED_BELOW = -0.99e9
 
 
 def check_reduction(reduction: Reduction) -> None:

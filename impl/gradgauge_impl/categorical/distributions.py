@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gradgauge_impl._arguments import check_class_indices, check_class_scores
-from gradgauge_impl._backend import Backend, require_portable
+from gradgauge_impl._backend import Backend, check_backend, use_fused
 from gradgauge_impl._precision import widen
 from gradgauge_impl._rows import Reduction, reduce_rows
-from gradgauge_impl.categorical import drawing, information
+from gradgauge_impl.categorical import drawing, fused, information
 
 Choice = Tensor | tuple[Tensor, dict[str, NDArray[Any]]]
 
@@ -60,33 +60,53 @@ class _Categorical(Pd):
             raise ValueError(f"this {type(self).__name__} has no logits yet; call update_logits")
         return given
 
+    def _logits(self) -> Tensor:
+        return self._source()
+
     def _wide_logits(self) -> Tensor:
-        return widen(self._source())
+        return widen(self._logits())
+
+    def _fuses(self, *others: Tensor) -> bool:
+        return use_fused(self.backend, self._source(), *others)
 
     def neglogp(self, actions: Tensor, reduction: Reduction = "mean") -> Tensor:
         check_class_indices("actions", actions, self._source())
-        values = information.neglogp(self._wide_logits(), actions)
+        if self._fuses(actions):
+            values = fused.neglogp(self._logits(), actions)
+        else:
+            values = information.neglogp(self._wide_logits(), actions)
         return reduce_rows(values, reduction).to(self._source().dtype)
 
     def entropy(self, reduction: Reduction = "mean") -> Tensor:
-        values = information.entropy(self._wide_logits())
+        if self._fuses():
+            values = fused.entropy(self._logits())
+        else:
+            values = information.entropy(self._wide_logits())
         return reduce_rows(values, reduction).to(self._source().dtype)
 
     def mode(self, viz: bool = False) -> Choice:
-        logits = self._wide_logits().detach()
-        return present(drawing.mode(logits), viz, logits=logits)
+        logits = self._logits().detach()
+        chosen = fused.mode(logits) if self._fuses() else drawing.mode(widen(logits))
+        return present(chosen, viz, logits=logits)
 
     def noise_mode(self, viz: bool = False, generator: torch.Generator | None = None) -> Choice:
-        logits = self._wide_logits().detach()
-        noise = drawing.gumbel_noise(logits, generator)
-        drawn = drawing.noise_mode(logits, noise)
+        if self._fuses():
+            logits = self._logits().detach()
+            drawn, noise = fused.noise_mode(logits, generator, viz)
+        else:
+            logits = self._wide_logits().detach()
+            noise = drawing.gumbel_noise(logits, generator)
+            drawn = drawing.noise_mode(logits, noise)
         if not viz:
             return drawn
         return present(drawn, viz, logits=logits, noise=noise, noise_logits=logits + noise)
 
     def _sample(self, shape: Sequence[int], viz: bool, generator: torch.Generator | None) -> Choice:
-        logits = self._wide_logits().detach()
-        drawn = drawing.sample(logits, torch.Size(shape), generator)
+        logits = self._logits().detach()
+        if self._fuses():
+            drawn = fused.sample(logits, torch.Size(shape), generator)
+        else:
+            drawn = drawing.sample(widen(logits), torch.Size(shape), generator)
         return present(drawn, viz, logits=logits)
 
 
@@ -102,7 +122,7 @@ class CategoricalPd(_Categorical):
     """
 
     def __init__(self, logits: Tensor | None = None, *, backend: Backend = "auto") -> None:
-        require_portable(backend, "CategoricalPd")
+        check_backend(backend)
         self.backend = backend
         self.logits: Tensor | None = None
         if logits is not None:
@@ -130,7 +150,7 @@ class CategoricalPdPytorch(_Categorical, torch.distributions.Categorical):  # ty
     """
 
     def __init__(self, probs: Tensor | None = None, *, backend: Backend = "auto") -> None:
-        require_portable(backend, "CategoricalPdPytorch")
+        check_backend(backend)
         torch.distributions.Distribution.__init__(self, validate_args=False)
         self.backend = backend
         self._parameter: Tensor | None = None
@@ -175,11 +195,13 @@ class CategoricalPdPytorch(_Categorical, torch.distributions.Categorical):  # ty
         return self._sample(sample_shape, viz, generator)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        logits = self._wide_logits()
+        logits = self._logits()
         actions = value.expand(torch.broadcast_shapes(value.shape, logits.shape[:-1]))
         if value.is_floating_point() and value.is_cpu and torch._is_any_true(value % 1 != 0):
             raise ValueError("value must hold whole class indices")
-        return -information.neglogp(logits, actions).to(self._source().dtype)
+        if actions.shape == logits.shape[:-1]:
+            return -self.neglogp(actions.long(), None)
+        return -information.neglogp(widen(logits), actions).to(self._source().dtype)
 
     def expand(self, batch_shape: Sequence[int], _instance: Self | None = None) -> Self:
         expanded = _instance or type(self)(backend=self.backend)
@@ -200,10 +222,10 @@ class CategoricalPdPytorch(_Categorical, torch.distributions.Categorical):  # ty
     def _given(self) -> Tensor | None:
         return self._parameter
 
-    def _wide_logits(self) -> Tensor:
-        wide = super()._wide_logits()
+    def _logits(self) -> Tensor:
         if not self._holds_probs:
-            return wide
+            return self._source()
+        wide = widen(self._source())
         impossible = wide == 0  # Keep log away from these, or their gradient would be 0 * inf.
         return wide.masked_fill(impossible, 1).log().masked_fill(impossible, -math.inf)
 

@@ -20,7 +20,7 @@ def mode(logits: Tensor) -> Tensor:
 
 
 def gumbel_noise(logits: Tensor, generator: torch.Generator | None) -> Tensor:
-    uniform = _uniform(logits.shape, logits, generator)
+    uniform = uniform_like(logits.shape, logits, generator)
     # A uniform number can be exactly 0, and its noise of -inf would tie with the masked classes.
     return uniform.clamp_min_(torch.finfo(logits.dtype).tiny).log_().neg_().log_().neg_()
 
@@ -36,18 +36,18 @@ def sample(logits: Tensor, sample_shape: torch.Size, generator: torch.Generator 
     classes = logits.shape[-1]
     shape = (*sample_shape, *logits.shape[:-1], 1)
     if classes <= _LONGEST_SINGLE_STAGE_ROW:
-        drawn = _invert_cdf(weights, _uniform(shape, logits, generator))
+        drawn = _invert_cdf(weights, uniform_like(shape, logits, generator))
     else:
         width = math.isqrt(classes)
-        block = _invert_cdf(_block_sums(weights, width), _uniform(shape, logits, generator))
+        block = _invert_cdf(_block_sums(weights, width), uniform_like(shape, logits, generator))
         members = block * width + torch.arange(width, device=logits.device)
         inside = weights.expand(*shape[:-1], -1).gather(-1, members.clamp_max(classes - 1))
         inside.masked_fill_(members >= classes, 0)
-        drawn = block * width + _invert_cdf(inside, _uniform(shape, logits, generator))
+        drawn = block * width + _invert_cdf(inside, uniform_like(shape, logits, generator))
     return drawn.where(maximum.isfinite(), NO_CLASS).squeeze(-1)
 
 
-def _uniform(shape: tuple[int, ...], like: Tensor, generator: torch.Generator | None) -> Tensor:
+def uniform_like(shape: tuple[int, ...], like: Tensor, generator: torch.Generator | None) -> Tensor:
     device = like.device if generator is None else generator.device
     return torch.rand(shape, dtype=like.dtype, device=device, generator=generator).to(like.device)
 

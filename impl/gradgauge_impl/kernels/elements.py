@@ -4,32 +4,30 @@ Numba has no half types on the CPU, so a kernel sees float16 as int16 and bfloat
 and converts with `widen` and `narrow`.
 """
 
-import platform
 from typing import Any
 
 import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
-from numba.core.registry import cpu_target
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 _FLOAT16, _BFLOAT16 = types.int16, types.uint16
 _I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
 
-# An empty array of each storage type. Passing one tells a kernel which type to compile for.
+# A zero of each storage type. Passing one tells a kernel which type to compile for.
 SPECIMENS = {
-    torch.float64: np.empty(0, np.float64),
-    torch.float32: np.empty(0, np.float32),
-    torch.float16: np.empty(0, np.int16),
-    torch.bfloat16: np.empty(0, np.uint16),
+    torch.float64: np.float64(0),
+    torch.float32: np.float32(0),
+    torch.float16: np.int16(0),
+    torch.bfloat16: np.uint16(0),
 }
+DOUBLE, INDEX = np.float64(0), np.int64(0)
 
 
-def converts_float16() -> bool:
-    """Without the instructions, LLVM calls a library function that Numba does not link."""
-    features = cpu_target.target_context.codegen().magic_tuple()[2]
-    return "+f16c" in features or platform.machine().lower() in ("aarch64", "arm64")
+def wide_type(stored: Any) -> Any:
+    return types.float32 if stored in (_FLOAT16, _BFLOAT16) else stored
 
 
 @intrinsic
@@ -39,7 +37,27 @@ def pointer(_typing: Any, address: Any, specimen: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
 
-    return types.CPointer(specimen.dtype)(address, specimen), generate
+    return types.CPointer(specimen)(types.int64, specimen), generate
+
+
+@intrinsic
+def advance(_typing: Any, start: Any, elements: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.gep(args[0], [args[1]])
+
+    return start(start, types.int64), generate
+
+
+@intrinsic
+def prefetch(_typing: Any, start: Any, index: Any) -> Any:
+    """Ask for an element's cache line. Any address is harmless."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
+        for_reading, into_level_two, data = _I32(0), _I32(2), _I32(1)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, into_level_two, data)
+
+    return types.none(start, types.int64), generate
 
 
 @intrinsic
@@ -47,35 +65,50 @@ def widen(_typing: Any, stored: Any) -> Any:
     """A stored element in the type that arithmetic uses."""
 
     def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        if stored == _FLOAT16:
-            return builder.fpext(builder.bitcast(args[0], ir.HalfType()), _F32)
-        if stored == _BFLOAT16:
-            return builder.bitcast(builder.shl(builder.zext(args[0], _I32), _I32(16)), _F32)
-        return args[0]
+        return emit_widening(builder, args[0], stored)
 
-    return (types.float64 if stored == types.float64 else types.float32)(stored), generate
+    return wide_type(stored)(stored), generate
 
 
 @intrinsic
 def narrow(_typing: Any, value: Any, specimen: Any) -> Any:
     """`value` rounded to `specimen`'s storage type, ties to even."""
-    stored = specimen.dtype
 
     def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        if stored == _FLOAT16:
-            return builder.bitcast(builder.fptrunc(args[0], ir.HalfType()), _I16)
-        if stored == _BFLOAT16:
-            return _round_to_bfloat16(builder, args[0])
-        return args[0]
+        return emit_narrowing(builder, args[0], specimen)
 
-    wide = types.float64 if stored == types.float64 else types.float32
-    return stored(wide, specimen), generate
+    return specimen(wide_type(specimen), specimen), generate
 
 
-def _round_to_bfloat16(builder: Any, value: Any) -> Any:
-    bits = builder.bitcast(value, _I32)
-    odd = builder.and_(builder.lshr(bits, _I32(16)), _I32(1))
-    rounded = builder.lshr(builder.add(bits, builder.add(odd, _I32(0x7FFF))), _I32(16))
+def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(result, [each.type for each in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def emit_widening(builder: Any, value: Any, stored: Any) -> Any:
+    """Of a scalar or a vector."""
+    single, word = _like(value, _F32), _like(value, _I32)
+    if stored == _FLOAT16:
+        return builder.fpext(builder.bitcast(value, _like(value, ir.HalfType())), single)
+    if stored == _BFLOAT16:
+        return builder.bitcast(builder.shl(builder.zext(value, word), word(16)), single)
+    return value
+
+
+def emit_narrowing(builder: Any, value: Any, stored: Any) -> Any:
+    short, word = _like(value, _I16), _like(value, _I32)
+    if stored == _FLOAT16:
+        return builder.bitcast(builder.fptrunc(value, _like(value, ir.HalfType())), short)
+    if stored != _BFLOAT16:
+        return value
+    bits = builder.bitcast(value, word)
+    odd = builder.and_(builder.lshr(bits, word(16)), word(1))
+    rounded = builder.lshr(builder.add(bits, builder.add(odd, word(0x7FFF))), word(16))
     # The carry could turn a NaN's payload into an infinity or a zero.
     is_nan = builder.fcmp_unordered("uno", value, value)
-    return builder.trunc(builder.select(is_nan, _I32(0x7FC0), rounded), _I16)
+    return builder.trunc(builder.select(is_nan, word(0x7FC0), rounded), short)
+
+
+def _like(value: Any, element: Any) -> Any:
+    is_vector = isinstance(value.type, ir.VectorType)
+    return ir.VectorType(element, value.type.count) if is_vector else element

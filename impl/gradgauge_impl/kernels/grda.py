@@ -3,15 +3,24 @@
 from typing import Any
 
 import numpy as np
-from numba import prange
 
-from gradgauge_impl.kernels.compiler import kernel, threaded_kernel
-from gradgauge_impl.kernels.elements import narrow, pointer, widen
-from gradgauge_impl.kernels.threads import share_of_tensor
+from gradgauge_impl.kernels.elements import pointer
+from gradgauge_impl.kernels.threads import Kernel, prefetch_next, share_of_tensor
+from gradgauge_impl.kernels.vectors import (
+    LANES,
+    fence,
+    load_until,
+    store_past_cache,
+    store_until,
+    where,
+)
+
+# The weights are only written. Those of a model too large for any cache need not be read into it.
+_ELEMENTS_BEYOND_CACHE = 1 << 22
 
 
-@kernel
-def serial(
+@Kernel
+def step(
     share: int,
     shares: int,
     offsets: Any,
@@ -25,27 +34,19 @@ def serial(
     for tensor in range(len(weights)):
         weight = pointer(weights[tensor], specimen)
         grad = pointer(grads[tensor], specimen)
-        accumulator = pointer(accumulators[tensor], scalars)
+        accumulator = pointer(accumulators[tensor], scalars[0])
         threshold = thresholds[tensor]
 
+        for addresses in (grads, accumulators):
+            prefetch_next(addresses, tensor)
         start, stop = share_of_tensor(offsets, tensor, share, shares)
-        for i in range(start, stop):
-            a = accumulator[i] - lr * widen(grad[i])
-            accumulator[i] = a
-            clipped = threshold if a > threshold else a
-            clipped = -threshold if a < -threshold else clipped
-            weight[i] = narrow(a - clipped, specimen)
-
-
-@threaded_kernel
-def threaded(
-    shares: int,
-    offsets: Any,
-    specimen: Any,
-    weights: Any,
-    grads: Any,
-    scalars: Any,
-    accumulators: Any,
-) -> None:
-    for share in prange(shares):
-        serial(np.int64(share), shares, offsets, specimen, weights, grads, scalars, accumulators)
+        streams = offsets[-1] > _ELEMENTS_BEYOND_CACHE and weights[tensor] % 64 == 0
+        for i in range(np.int64(start), np.int64(stop), LANES):
+            a = load_until(accumulator, i, stop, 0) - lr * load_until(grad, i, stop, 0)
+            store_until(accumulator, i, stop, a)
+            clipped = where(a < -threshold, -threshold, where(a > threshold, threshold, a))
+            if streams and i + LANES <= stop:
+                store_past_cache(weight, i, a - clipped)
+            else:
+                store_until(weight, i, stop, a - clipped)
+    fence()

@@ -7,15 +7,13 @@ compiles its branches away.
 from typing import Any
 
 import numpy as np
-from numba import prange
 
-from gradgauge_impl.kernels.compiler import kernel, threaded_kernel
 from gradgauge_impl.kernels.elements import narrow, pointer, widen
-from gradgauge_impl.kernels.threads import share_of_tensor
+from gradgauge_impl.kernels.threads import Kernel, prefetch_next, share_of_tensor
 
 
-@kernel
-def serial(
+@Kernel
+def step(
     share: int,
     shares: int,
     offsets: Any,
@@ -32,14 +30,16 @@ def serial(
     for tensor in range(len(weights)):
         weight = pointer(weights[tensor], specimen)
         grad = pointer(grads[tensor], specimen)
-        spread = pointer(spreads[tensor], scalars)
+        spread = pointer(spreads[tensor], scalars[0])
         if means is not None:
-            mean = pointer(means[tensor], scalars)
+            mean = pointer(means[tensor], scalars[0])
         if velocities is not None:
-            velocity = pointer(velocities[tensor], scalars)
+            velocity = pointer(velocities[tensor], scalars[0])
         if masters is not None:
-            master = pointer(masters[tensor], scalars)
+            master = pointer(masters[tensor], scalars[0])
 
+        for addresses in (weights, grads, spreads):
+            prefetch_next(addresses, tensor)
         start, stop = share_of_tensor(offsets, tensor, share, shares)
         for i in range(start, stop):
             w = widen(weight[i])
@@ -67,23 +67,3 @@ def serial(
             if masters is not None:
                 master[i] = w
             weight[i] = narrow(w, specimen)
-
-
-@threaded_kernel
-def threaded(
-    shares: int,
-    offsets: Any,
-    specimen: Any,
-    weights: Any,
-    grads: Any,
-    scalars: Any,
-    spreads: Any,
-    means: Any,
-    velocities: Any,
-    masters: Any,
-) -> None:
-    for share in prange(shares):
-        serial(
-            np.int64(share), shares, offsets, specimen, weights, grads,
-            scalars, spreads, means, velocities, masters,
-        )  # fmt: skip

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain, islice
+from operator import is_
 from typing import Any, overload
 
 import torch
@@ -101,18 +103,31 @@ class BatchedOptimizer(Optimizer, ABC):
     @torch.no_grad()
     def _update_groups(self) -> None:
         # Batch every group first, so that a refusal leaves no step half taken.
-        work = [(self._batches(i, group), group) for i, group in enumerate(self.param_groups)]
+        active = [_with_gradients(group["params"]) for group in self.param_groups]
+        states = self._states_of(list(chain.from_iterable(params for params, _ in active)))
+        work = [
+            (self._batches(index, group, params, grads, list(islice(states, len(params)))), group)
+            for index, (group, (params, grads)) in enumerate(
+                zip(self.param_groups, active, strict=True)
+            )
+        ]
         for batches, group in work:
             for batch in batches:
                 self._update(batch, group)
 
-    def _batches(self, index: int, group: Group) -> list[Batch]:
-        params = group["params"]
-        grads = [param.grad for param in params]
-        if type(None) in map(type, grads):
-            params = [param for param in params if param.grad is not None]
-            grads = [param.grad for param in params]
-        states = [self.state[param] for param in params]
+    def _states_of(self, params: list[Tensor]) -> Iterator[State]:
+        # A tensor hashes in Python, slowly, and the states are usually in this very order.
+        in_order = len(params) == len(self.state) and all(map(is_, params, self.state))
+        return iter(self.state.values() if in_order else [self.state[param] for param in params])
+
+    def _batches(
+        self,
+        index: int,
+        group: Group,
+        params: list[Tensor],
+        grads: list[Tensor],
+        states: list[State],
+    ) -> list[Batch]:
         names = partial(self._buffer_names, group)
 
         if index in self._plans:
@@ -151,6 +166,14 @@ def zeros_like_state(param: Tensor) -> Tensor:
 def require_saved(state: State, *names: str) -> None:
     if missing := [name for name in names if name not in state]:
         raise ValueError(f"state_dict lacks {missing}; it was saved by another kind of optimizer")
+
+
+def _with_gradients(params: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    grads: list[Any] = [param.grad for param in params]
+    if type(None) in map(type, grads):
+        params = [param for param in params if param.grad is not None]
+        grads = [grad for grad in grads if grad is not None]
+    return params, grads
 
 
 def _check_gradient(param: Tensor, grad: Tensor) -> None:

@@ -4,6 +4,7 @@ Nothing is packed. A step works on the tensors that the parameters, gradients an
 that moment, so it cannot see stale data. Only the sorting is remembered, behind a guard.
 """
 
+import struct
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -42,6 +43,7 @@ class Batch:
     buffers: dict[str, list[Tensor]]
     # Where each tensor would start, and the last one end, if they were laid end to end.
     offsets: NDArray[np.int64]
+    addresses: NDArray[np.int64]  # Of the parameters.
 
     def tensors(self) -> list[Tensor]:
         return [*self.params, *self.grads, *chain.from_iterable(self.buffers.values())]
@@ -62,10 +64,10 @@ class Plan:
         members: defaultdict[Kind, list[int]] = defaultdict(list)
         turns: Counter[int] = Counter()
         for index, (param, grad, state) in enumerate(zip(params, grads, states, strict=True)):
-            fused = backend != "portable" and use_fused(backend, _kernel_obstacle(param, grad))
+            fused = _fuses(backend, param, grad)
             buffer = state[names(param.dtype)[0]]
             aligned = fused and same_order(param, buffer) and same_order(grad, buffer)
-            address = self._addresses[index]
+            address = param.data_ptr()
             members[Kind(param.device, param.dtype, fused, aligned, turns[address])].append(index)
             turns[address] += address != 0
         self._members = {
@@ -87,13 +89,18 @@ class Plan:
             own_states = _take(states, indices)
             buffers = {name: [state[name] for state in own_states] for name in names}
             own_params, own_grads = _take(params, indices), _take(grads, indices)
-            batches.append(Batch(kind, own_params, own_grads, own_states, buffers, offsets))
+            places = (
+                self._addresses
+                if len(indices) == len(params)
+                else _frozen(self._addresses[indices])
+            )
+            batches.append(Batch(kind, own_params, own_grads, own_states, buffers, offsets, places))
         return batches
 
     def batches_if_valid(
         self, params: list[Tensor], grads: list[Tensor], states: list[State], names: BufferNames
     ) -> list[Batch] | None:
-        if addresses(params) != self._addresses:
+        if addresses(params).tobytes() != self._addresses.tobytes():
             return None
         if [names(kind.dtype) for kind in self._members] != self._names:
             return None
@@ -105,14 +112,19 @@ class Plan:
         return batches if all(guard(*batch.tensors()) for guard, batch in guarded) else None
 
 
-def addresses(tensors: Sequence[Tensor]) -> list[int]:
-    return list(map(Tensor.data_ptr, tensors))
+def addresses(tensors: Sequence[Tensor]) -> NDArray[np.int64]:
+    return np.frombuffer(struct.pack(f"{len(tensors)}q", *map(Tensor.data_ptr, tensors)), np.int64)
 
 
 def same_order(first: Tensor, second: Tensor) -> bool:
     """Whether two tensors of one shape keep their elements at the same offsets."""
     axes = zip(first.shape, first.stride(), second.stride(), strict=True)
     return all(size <= 1 or left == right for size, left, right in axes)
+
+
+def _frozen(array: NDArray[np.int64]) -> NDArray[np.int64]:
+    array.flags.writeable = False  # As `addresses` gives them, or Numba would compile again.
+    return array
 
 
 def _take(items: list[Any], indices: list[int]) -> list[Any]:
@@ -128,18 +140,10 @@ def _layout_guard(tensors: list[Tensor]) -> Callable[..., bool]:
     return guards.check
 
 
-def _kernel_obstacle(param: Tensor, grad: Tensor) -> str | None:
-    if param.device.type != "cpu":
-        return f"the kernels run on the CPU and a parameter is on {param.device}"
-    if not {type(param), type(grad)} <= {Tensor, torch.nn.Parameter}:
-        return f"a parameter or its gradient is a tensor subclass ({type(param).__name__})"
+def _fuses(backend: Backend, param: Tensor, grad: Tensor) -> bool:
+    obstacle = None
     if grad.dtype != param.dtype:
-        return f"a {param.dtype} parameter has a {grad.dtype} gradient"
-    if param.is_neg() or grad.is_neg():
-        return "a parameter or its gradient is a negated view"
-    if param.dtype == torch.float16:
-        from gradgauge_impl.kernels.elements import converts_float16
-
-        if not converts_float16():
-            return "this processor has no float16 conversion instructions"
-    return None
+        obstacle = f"a {param.dtype} parameter has a {grad.dtype} gradient"
+    elif param.is_neg() or grad.is_neg():
+        obstacle = "a parameter or its gradient is a negated view"
+    return use_fused(backend, param, grad, obstacle=obstacle)

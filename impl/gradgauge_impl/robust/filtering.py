@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from gradgauge_impl._arguments import check_count, check_number
-from gradgauge_impl._backend import Backend, require_portable
+from gradgauge_impl._backend import Backend, use_fused
+from gradgauge_impl._compiling import uncompiled
 from gradgauge_impl._precision import widen
-from gradgauge_impl.robust import fisher, krylov
+from gradgauge_impl.robust import fisher, fused, krylov
 
 
 class SeverResult(NamedTuple):
@@ -44,7 +45,6 @@ def sever(
     >>> sever(rewards, torch.ones(4, 1), rounds=1, fraction=0.25).kept
     tensor([0, 1, 3])
     """
-    require_portable(backend, "sever")
     fisher.check_samples("grad_logp", grad_logp)
     fisher.check_matches("loss_grad", loss_grad, grad_logp.shape, grad_logp)
     check_count("rounds", rounds)
@@ -52,52 +52,64 @@ def sever(
     check_number("fraction", fraction, high=1)
     check_number("damping", damping)
 
-    samples = len(grad_logp)
-    rows = (_finite_rows(loss_grad) & _finite_rows(grad_logp)).nonzero().squeeze(1)
+    rows = fused.KeptRows if use_fused(backend, loss_grad, grad_logp) else _KeptRows
+    return _filter(
+        rows, loss_grad, grad_logp, rounds, fraction, refit, (nsteps, damping, normalize)
+    )
+
+
+@uncompiled
+def _filter(
+    rows: type["fused.KeptRows | _KeptRows"],
+    loss_grad: Tensor,
+    grad_logp: Tensor,
+    rounds: int,
+    fraction: float,
+    refit: bool,
+    solver: tuple[int, float, bool],
+) -> SeverResult:
+    kept, samples = rows(loss_grad, grad_logp), len(grad_logp)
     quota = round(samples * fraction)
-    if samples and rounds * quota >= len(rows):
+    if samples and rounds * quota >= kept.count:
         raise ValueError(
             f"rounds={rounds} at fraction={fraction} drop {rounds * quota} rows, and only "
-            f"{len(rows)} of the {samples} are finite: none would be left"
+            f"{kept.count} of the {samples} are finite: none would be left"
         )
-    if len(rows) < samples:
-        loss_grad, grad_logp = loss_grad.index_select(0, rows), grad_logp.index_select(0, rows)
-
-    kept = _KeptRows(widen(loss_grad), widen(grad_logp))
     x = None
     for _ in range(rounds):
-        x = kept.solve(x, nsteps, damping, normalize)
+        x = kept.solve(x, *solver)
         if quota:
-            kept.drop(kept.outlier_scores(x), quota)
+            kept.drop_outliers(x, quota)
     if refit or x is None:
-        x = kept.solve(x, nsteps, damping, normalize)
-    return SeverResult(x.to(grad_logp.dtype), rows.masked_select(~kept.dropped))
+        x = kept.solve(x, *solver)
+    return SeverResult(x.to(grad_logp.dtype), kept.indices())
 
 
 class _KeptRows:
-    """The samples under a mask, so that neither they nor their residuals are ever copied."""
+    """The finite samples under a mask, so that neither they nor their residuals are copied."""
 
     def __init__(self, loss_grad: Tensor, grad_logp: Tensor) -> None:
-        self.loss_grad, self.grad_logp = loss_grad, grad_logp
-        self.count = len(grad_logp)
+        self.finite = (_finite_rows(loss_grad) & _finite_rows(grad_logp)).nonzero().squeeze(1)
+        self.count = len(self.finite)
+        if self.count < len(grad_logp):
+            loss_grad, grad_logp = (m.index_select(0, self.finite) for m in (loss_grad, grad_logp))
+        self.loss_grad, self.grad_logp = widen(loss_grad), widen(grad_logp)
         self.dropped = grad_logp.new_zeros(self.count, dtype=torch.bool)
-        # Any fixed vector could be orthogonal to structured data. A seeded random one is not.
-        probe = torch.randn(
-            self.count,
-            generator=torch.Generator().manual_seed(0),
-            dtype=torch.float32,
-            device="cpu",
-        )
-        self.probe = probe.to(grad_logp)
+        self.probe = krylov.seeded_probe(self.count).to(self.grad_logp)
+
+    def indices(self) -> Tensor:
+        return self.finite.masked_select(~self.dropped)
 
     def solve(self, x0: Tensor | None, nsteps: int, damping: float, normalize: bool) -> Tensor:
         indicator = (~self.dropped).to(self.grad_logp.dtype)
         shares = indicator / max(self.count, 1)
         b = shares @ self.loss_grad
         weights = shares if normalize else indicator
-        return fisher.solve(self.grad_logp, b, x0, nsteps, damping, row_weights=weights)
+        return fisher.solve(
+            self.grad_logp, b, x0, nsteps, damping, krylov.default_rtol(b.dtype), weights
+        )
 
-    def outlier_scores(self, x: Tensor) -> Tensor:
+    def _outlier_scores(self, x: Tensor) -> Tensor:
         fitted = (self.grad_logp @ x).masked_fill_(self.dropped, 0)
 
         def multiply(v: Tensor) -> Tensor:
@@ -109,7 +121,8 @@ class _KeptRows:
 
         return krylov.top_singular_scores(multiply, transposed, self.probe)
 
-    def drop(self, scores: Tensor, quota: int) -> None:
+    def drop_outliers(self, x: Tensor, quota: int) -> None:
+        scores = self._outlier_scores(x)
         worst = scores.masked_fill(self.dropped, -1).argsort(descending=True, stable=True)[:quota]
         self.dropped = self.dropped.index_fill(0, worst, True)
         self.count -= quota

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from gradgauge_impl._arguments import check_count, check_floating, check_number
-from gradgauge_impl._backend import Backend, require_portable
-from gradgauge_impl._precision import widen
-from gradgauge_impl.robust import krylov
+from gradgauge_impl._backend import Backend, use_fused
+from gradgauge_impl._compiling import uncompiled
+from gradgauge_impl._precision import compute_dtype, widen
+from gradgauge_impl.robust import fused, krylov
 
 
 def fisher_vector_product(
@@ -19,10 +20,12 @@ def fisher_vector_product(
     >>> fisher_vector_product(2 * torch.eye(2), torch.ones(2))
     tensor([4.1000, 4.1000])
     """
-    require_portable(backend, "fisher_vector_product")
     check_samples("grad_logp", grad_logp)
     check_matches("v", v, grad_logp.shape[1:], grad_logp)
     check_number("damping", damping)
+    differentiated = torch.is_grad_enabled() and (grad_logp.requires_grad or v.requires_grad)
+    if use_fused(backend, grad_logp, v, obstacle="it has no gradient" if differentiated else None):
+        return _fused_product(grad_logp, widen(v), damping).to(v.dtype)
     return _product(widen(grad_logp), damping, None, widen(v)).to(v.dtype)
 
 
@@ -44,7 +47,6 @@ def conjugate_gradient(
     >>> conjugate_gradient(2 * torch.eye(2), torch.ones(2), damping=0.0)
     tensor([0.2500, 0.2500])
     """
-    require_portable(backend, "conjugate_gradient")
     check_samples("grad_logp", grad_logp)
     check_matches("b", b, grad_logp.shape[1:], grad_logp)
     if x0 is not None:
@@ -54,7 +56,11 @@ def conjugate_gradient(
     if rtol is not None:
         check_number("rtol", rtol)
     start = None if x0 is None else widen(x0)
-    return solve(widen(grad_logp), widen(b), start, nsteps, damping, rtol=rtol).to(b.dtype)
+    if rtol is None:
+        rtol = krylov.default_rtol(compute_dtype(b.dtype))
+    if use_fused(backend, grad_logp, b):
+        return _fused_solve(grad_logp, widen(b), start, nsteps, damping, rtol).to(b.dtype)
+    return solve(widen(grad_logp), widen(b), start, nsteps, damping, rtol).to(b.dtype)
 
 
 def solve(
@@ -63,14 +69,11 @@ def solve(
     x0: Tensor | None,
     nsteps: int,
     damping: float,
-    *,
+    rtol: float,
     row_weights: Tensor | None = None,
-    rtol: float | None = None,
 ) -> Tensor:
     """Conjugate gradient on G^T diag(row_weights) G + damping * I."""
     rows, columns = grad_logp.shape
-    if rtol is None:
-        rtol = torch.finfo(b.dtype).eps / 2
     apply = partial(_product, grad_logp, damping, row_weights)
     return krylov.solve(apply, b, x0, nsteps, min(columns, rows + 1), rtol)
 
@@ -88,6 +91,18 @@ def check_matches(name: str, tensor: Tensor, shape: tuple[int, ...], grad_logp: 
             f"{name} must be {tuple(shape)}, {grad_logp.dtype}, on {grad_logp.device} to match "
             f"grad_logp; got {tuple(tensor.shape)}, {tensor.dtype}, on {tensor.device}"
         )
+
+
+@uncompiled
+def _fused_product(grad_logp: Tensor, v: Tensor, damping: float) -> Tensor:
+    return fused.Rows(grad_logp).fisher_product(damping, 1.0, v)
+
+
+@uncompiled
+def _fused_solve(
+    grad_logp: Tensor, b: Tensor, x0: Tensor | None, nsteps: int, damping: float, rtol: float
+) -> Tensor:
+    return fused.Rows(grad_logp).solve(b, x0, nsteps, damping, 1.0, rtol)
 
 
 def _product(grad_logp: Tensor, damping: float, row_weights: Tensor | None, v: Tensor) -> Tensor:

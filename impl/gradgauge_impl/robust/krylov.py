@@ -1,25 +1,43 @@
 """Krylov methods on an operator. On an accelerator neither reads a value back to the host."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 Operator = Callable[[Tensor], Tensor]
 
-_LANCZOS_STEPS = 10
+LANCZOS_STEPS = 10
 _SQUARINGS = 16
 
 
+def default_rtol(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps / 2
+
+
+def seeded_probe(size: int) -> Tensor:
+    """Any fixed vector could be orthogonal to structured data. A seeded random one is not."""
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(size, generator=generator, dtype=torch.float32, device="cpu")
+
+
 def solve(
-    apply: Operator, b: Tensor, x0: Tensor | None, steps: int, rank: int, rtol: float
+    apply: Operator,
+    b: Tensor,
+    x0: Tensor | None,
+    steps: int,
+    rank: int,
+    rtol: float,
+    from_zero: Callable[..., Tensor] | None = None,
 ) -> Tensor:
     """Conjugate gradient on a positive definite operator with at most `rank` eigenvalues."""
+    from_zero = from_zero or partial(_solve_from_zero, apply)
     x = x0
     # In exact arithmetic `rank` steps finish the job. Further ones refine it, from a fresh start.
     for taken in range(0, steps if len(b) else 0, max(rank, 1)):
         residual = b if x is None else b - apply(x)
-        correction = _solve_from_zero(apply, residual, min(rank, steps - taken), rtol, b)
+        correction = from_zero(residual, min(rank, steps - taken), rtol, b)
         x = correction if x is None else x + correction
     if x is None:
         return torch.zeros_like(b)
@@ -57,7 +75,7 @@ def top_singular_scores(multiply: Operator, transposed: Operator, probe: Tensor)
     Lanczos iteration from R^T probe.
     """
     vector = transposed(probe)
-    steps = min(_LANCZOS_STEPS, len(vector), len(probe))
+    steps = min(LANCZOS_STEPS, len(vector), len(probe))
     basis, images = vector.new_zeros(steps, len(vector)), probe.new_zeros(steps, len(probe))
     for step in range(steps):
         basis[step] = _next_basis_vector(vector, basis[:step])

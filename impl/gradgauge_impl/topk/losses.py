@@ -1,6 +1,7 @@
 """The top-k hinge loss and its smooth form."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,10 +13,11 @@ from gradgauge_impl._arguments import (
     check_count,
     check_number,
 )
-from gradgauge_impl._backend import Backend, require_portable
+from gradgauge_impl._backend import Backend, check_backend, use_fused
+from gradgauge_impl._fused_rows import RowKernels, fused_rows
 from gradgauge_impl._precision import widen
-from gradgauge_impl._rows import Reduction, check_reduction, pick_class, reduce_rows
-from gradgauge_impl.topk.symmetric import MASKED_BELOW, toss_coins
+from gradgauge_impl._rows import MASKED_BELOW, Reduction, check_reduction, pick_class, reduce_rows
+from gradgauge_impl.topk.symmetric import size_obstacle, toss_coins
 
 
 def smooth_topk_loss(
@@ -38,13 +40,26 @@ def smooth_topk_loss(
     tensor(0.4076)
     """
     _check_smooth_options(k, tau, alpha, reduction, backend)
-    rows, own, others = _split_at_target(scores, target, k)
+    _check_tensors(scores, target, k)
+    portable = partial(_portable_losses, target=target, k=k, tau=tau, alpha=alpha)
+    if use_fused(backend, scores, target, obstacle=size_obstacle(scores.shape[-1], k)):
+        options = float(k), float(k * tau), float(alpha)
+        losses = fused_rows(
+            RowKernels("topk", [], k + 4, "target"), portable, scores, target, options
+        )
+    else:
+        losses = portable(scores)
+    return reduce_rows(losses, reduction).to(scores.dtype)
+
+
+def _portable_losses(scores: Tensor, target: Tensor, k: int, tau: float, alpha: float) -> Tensor:
+    rows, own, others = _split_at_target(scores, target)
     coins = toss_coins(rows, others, k, temperature=k * tau)
     rival = coins.top_scores[:, -1]
     smoothing = coins.tilt + (coins.log_chances[:, 1] - coins.log_chances[:, 0])
     exponent = _margin(rival, own, k, alpha) / tau + smoothing
     losses = -tau * functional.logsigmoid(-exponent)
-    return _finish(losses, rival, own, target, reduction).to(scores.dtype)
+    return _finish(losses, rival, own, target)
 
 
 def hard_topk_loss(
@@ -61,16 +76,17 @@ def hard_topk_loss(
     >>> hard_topk_loss(torch.tensor([[0.0, 3.0, 1.0]]), torch.tensor([0]), k=2)
     tensor(1.5000)
     """
-    require_portable(backend, "hard_topk_loss")
+    use_fused(backend, obstacle="hard_topk_loss has no kernel")
     check_number("alpha", alpha)
-    rows, own, others = _split_at_target(scores, target, k)
+    _check_tensors(scores, target, k)
+    rows, own, others = _split_at_target(scores, target)
     top_scores, top_classes = others.topk(k, dim=1)
     rival = rows.gather(1, top_classes[:, -1:]).squeeze(1)
     rival = rival.masked_fill(top_scores[:, -1] < MASKED_BELOW, -math.inf)
     losses = _margin(rival, own, k, alpha).relu()
     # topk ranks a NaN first, where the k-th score would hide it.
     losses = losses.masked_fill(top_scores[:, 0].isnan(), math.nan)
-    return _finish(losses, rival, own, target, reduction).to(scores.dtype)
+    return reduce_rows(_finish(losses, rival, own, target), reduction).to(scores.dtype)
 
 
 class SmoothTopkSVM(torch.nn.Module):
@@ -109,7 +125,7 @@ class SmoothTopkSVM(torch.nn.Module):
 def _check_smooth_options(
     k: int, tau: float, alpha: float, reduction: Reduction, backend: Backend
 ) -> None:
-    require_portable(backend, "smooth_topk_loss")
+    check_backend(backend)
     check_count("k", k, 1)
     check_number("tau", tau)
     if tau == 0:
@@ -118,13 +134,15 @@ def _check_smooth_options(
     check_reduction(reduction)
 
 
-def _split_at_target(scores: Tensor, target: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The scores as rows, the target's score, and the detached rows with the target at -inf."""
+def _check_tensors(scores: Tensor, target: Tensor, k: int) -> None:
     check_class_scores("scores", scores)
     check_class_indices("target", target, scores)
-    classes = scores.shape[-1]
-    check_count(f"k, with {classes} classes,", k, 1, classes - 1)
-    rows, indices = widen(scores).reshape(-1, classes), target.reshape(-1).long()
+    check_count("k", k, 1, scores.shape[-1] - 1)
+
+
+def _split_at_target(scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The scores as rows, the target's score, and the detached rows with the target at -inf."""
+    rows, indices = widen(scores).reshape(-1, scores.shape[-1]), target.reshape(-1).long()
     own = pick_class(rows, indices, "target")
     return rows, own, rows.detach().scatter(1, indices.unsqueeze(1), -math.inf)
 
@@ -134,10 +152,8 @@ def _margin(rival: Tensor, own: Tensor, k: int, alpha: float) -> Tensor:
     return alpha + (rival - own).masked_fill(rival == -math.inf, 0) / k
 
 
-def _finish(
-    losses: Tensor, rival: Tensor, own: Tensor, target: Tensor, reduction: Reduction
-) -> Tensor:
+def _finish(losses: Tensor, rival: Tensor, own: Tensor, target: Tensor) -> Tensor:
     losses = losses.detach().where(own < MASKED_BELOW, losses)  # A masked target has no gradient.
     # With fewer than k rivals the target is in the top k for certain.
     losses = losses.masked_fill((rival == -math.inf) & ~own.isnan() & ~losses.isnan(), 0)
-    return reduce_rows(losses.reshape(target.shape), reduction)
+    return losses.reshape(target.shape)

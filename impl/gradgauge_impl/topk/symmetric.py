@@ -7,18 +7,21 @@ whatever the scale of x, and whatever underflows does not matter.
 """
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradgauge_impl._arguments import check_class_scores, check_count
-from gradgauge_impl._backend import Backend, require_portable
+from gradgauge_impl._backend import Backend, use_fused
+from gradgauge_impl._fused_rows import RowKernels, fused_rows
 from gradgauge_impl._precision import widen
+from gradgauge_impl._rows import MASKED_BELOW
 from gradgauge_impl.topk.product import truncated_product
 
-# Catches the customary mask of -1e9, also after rounding to bfloat16.
-MASKED_BELOW = -0.99e9
+# Beyond this the kernel's float64 coefficients, up to (classes choose k), could overflow.
+_LARGEST_FUSED_K, _MOST_FUSED_CLASSES = 64, 500_000
 
 
 class Coins(NamedTuple):
@@ -41,9 +44,22 @@ def log_esp(x: Tensor, k: int, *, backend: Backend = "auto") -> Tensor:
     >>> log_esp(torch.tensor([1.0, 2.0, 3.0]).log(), 2).exp()
     tensor([ 6.0000, 11.0000])
     """
-    require_portable(backend, "log_esp")
     check_class_scores("x", x)
     check_count("k", k, 1, x.shape[-1])
+    portable = partial(_portable_log_esp, k=k)
+    if use_fused(backend, x, obstacle=size_obstacle(x.shape[-1], k)):
+        kernels = RowKernels("topk", [2], k + 4)
+        return fused_rows(kernels, portable, x, None, (float(k), 1.0, 0.0)).to(x.dtype)
+    return portable(x).to(x.dtype)
+
+
+def size_obstacle(classes: int, k: int) -> str | None:
+    if k > _LARGEST_FUSED_K or (classes > _MOST_FUSED_CLASSES and k > _LARGEST_FUSED_K // 2):
+        return "the kernel takes k up to 64, and up to 32 beyond 500,000 classes"
+    return None
+
+
+def _portable_log_esp(x: Tensor, k: int) -> Tensor:
     scores = widen(x).reshape(-1, x.shape[-1])
     coins = toss_coins(scores, scores.detach(), k, temperature=1.0)
 
@@ -61,7 +77,7 @@ def log_esp(x: Tensor, k: int, *, backend: Backend = "auto") -> Tensor:
     result = result.masked_fill(largest_term == -math.inf, -math.inf)
     if k == 1:  # S_0 is 1 exactly, not to within rounding.
         result = torch.stack([torch.zeros_like(leading), result[:, 1]], 1)
-    return result.reshape(*x.shape[:-1], 2).to(x.dtype)
+    return result.reshape(*x.shape[:-1], 2)
 
 
 def toss_coins(scores: Tensor, competing: Tensor, k: int, temperature: float) -> Coins:

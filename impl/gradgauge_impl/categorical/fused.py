@@ -1,0 +1,87 @@
+"""Handing logits to the CPU kernels. The functions match those of the portable form."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gradgauge_impl._compiling import opaque
+from gradgauge_impl._fused_rows import RowKernels, dense, fused_rows
+from gradgauge_impl._loading import kernels
+from gradgauge_impl._precision import compute_dtype, widen
+from gradgauge_impl.categorical import drawing, information
+
+_INFORMATION = RowKernels("information", [], 3, "actions")
+
+
+def neglogp(logits: Tensor, actions: Tensor) -> Tensor:
+    return fused_rows(
+        _INFORMATION, lambda x: information.neglogp(widen(x), actions), logits, actions
+    )
+
+
+def entropy(logits: Tensor) -> Tensor:
+    return fused_rows(_INFORMATION, lambda x: information.entropy(widen(x)), logits)
+
+
+def noise_mode(
+    logits: Tensor, generator: torch.Generator | None, viz: bool
+) -> tuple[Tensor, Tensor]:
+    """The choice, and with `viz` the noise."""
+    device = "cpu" if generator is None else generator.device
+    return _noise_mode(
+        logits, torch.randint(2**63 - 1, (), generator=generator, device=device), viz
+    )
+
+
+def sample(logits: Tensor, sample_shape: torch.Size, generator: torch.Generator | None) -> Tensor:
+    shape, like = (*sample_shape, *logits.shape[:-1]), logits.new_empty((), dtype=torch.float64)
+    return _sample(logits, drawing.uniform_like(shape, like, generator))
+
+
+def _empty_choice(logits: Tensor) -> Tensor:
+    return logits.new_empty(logits.shape[:-1], dtype=torch.int64)
+
+
+def _empty_choice_and_noise(logits: Tensor, _key: Tensor, viz: bool) -> tuple[Tensor, Tensor]:
+    noise = logits.new_empty(logits.shape if viz else 0, dtype=compute_dtype(logits.dtype))
+    return _empty_choice(logits), noise
+
+
+@opaque(_empty_choice)
+def mode(logits: Tensor) -> Tensor:
+    chosen = _empty_choice(logits)
+    _launch("mode", _count_shares(logits, work=1), logits, chosen)
+    return chosen
+
+
+@opaque(_empty_choice_and_noise)
+def _noise_mode(logits: Tensor, key: Tensor, viz: bool) -> tuple[Tensor, Tensor]:
+    chosen, noise = _empty_choice_and_noise(logits, key, viz)
+    shown = noise.data_ptr() if viz else 0
+    _launch("noise_mode", _count_shares(logits, work=8), logits, chosen, int(key), shown)
+    return chosen, noise
+
+
+@opaque(lambda _, uniforms: uniforms.new_empty(uniforms.shape, dtype=torch.int64))
+def _sample(logits: Tensor, uniforms: Tensor) -> Tensor:
+    uniforms, chosen = dense(uniforms.double()), logits.new_empty(uniforms.shape, dtype=torch.int64)
+    shares, size = (
+        _count_shares(logits, work=2),
+        kernels("drawing").sample_scratch_size(logits.shape[-1]),
+    )
+    scratch = uniforms.new_empty(shares * size)
+    draws = uniforms.numel() // max(math.prod(logits.shape[:-1]), 1)
+    arguments = draws, uniforms.data_ptr(), scratch.data_ptr(), size
+    _launch("sample", shares, logits, chosen, *arguments)
+    return chosen
+
+
+def _count_shares(logits: Tensor, work: int) -> int:
+    return int(kernels("threads").count_shares(work * logits.numel()))
+
+
+def _launch(kernel: str, shares: int, logits: Tensor, chosen: Tensor, *others: int) -> None:
+    logits, rows, classes = dense(logits), math.prod(logits.shape[:-1]), logits.shape[-1]
+    run, specimen = getattr(kernels("drawing"), kernel), kernels("elements").SPECIMENS[logits.dtype]
+    run(shares, specimen, rows, classes, logits.data_ptr(), chosen.data_ptr(), *others)

@@ -1,0 +1,137 @@
+"""-log p(action) and the entropy of each row of logits, forward and backward.
+
+The forward pass leaves three numbers for each row: its maximum, the sum of exp(logit - maximum),
+and the mean of logit - maximum. The backward pass takes the exponentials again, which costs less
+than keeping them.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gradgauge_impl.kernels.compiler import inlined
+from gradgauge_impl.kernels.elements import DOUBLE, INDEX, advance, narrow, pointer, prefetch, widen
+from gradgauge_impl.kernels.functions import exp
+from gradgauge_impl.kernels.threads import Kernel, share_of
+from gradgauge_impl.kernels.vectors import (
+    LANES,
+    lane_numbers,
+    largest,
+    load_until,
+    multiply_add,
+    spread,
+    store_until,
+    total,
+    where,
+)
+
+# Sums go block by block with compensation, or a large term would swallow many small ones.
+_BLOCK = 16 * LANES
+# exp of this is 0 even in float64, and unlike -inf it can be multiplied by that 0.
+_NEGLIGIBLE = -1e3
+_AHEAD = 1024
+
+
+def scratch_size(options: list[float]) -> int:
+    return 0
+
+
+@inlined
+def row_maximum(row: Any, classes: int, specimen: Any) -> Any:
+    """Passes over NaN."""
+    best = spread(-np.inf, specimen)
+    for start in range(0, classes, LANES):
+        logits = load_until(row, start, classes, -np.inf)
+        best = where(logits > best, logits, best)
+    return largest(best)
+
+
+@inlined
+def _shifted(row: Any, start: int, classes: int, maximum: Any) -> Any:
+    shifted = load_until(row, start, classes, -np.inf) - maximum
+    return where(shifted < _NEGLIGIBLE, _NEGLIGIBLE, shifted)
+
+
+@inlined
+def _add(running: Any, lost: Any, term: Any) -> Any:
+    """Kahan's summation."""
+    term += lost
+    after = running + term
+    return after, term - (after - running)
+
+
+@Kernel
+def forward(
+    share: int,
+    shares: int,
+    specimen: Any,
+    rows: int,
+    classes: int,
+    logits: int,
+    actions: int,
+    options: Any,
+    scratch: int,
+    memo: int,
+    values: int,
+) -> None:
+    """-log p, or without `actions` the entropy."""
+    zero = spread(0, specimen)
+    for index in share_of(rows, share, shares):
+        row = advance(pointer(logits, specimen), index * classes)
+        maximum = row_maximum(row, classes, specimen)
+        mass, lost_mass, moment, lost_moment = zero, zero, zero, zero
+        for block in range(0, classes, _BLOCK):
+            block_mass, block_moment = zero, zero
+            for start in range(block, min(block + _BLOCK, classes), LANES):
+                prefetch(row, classes + start)
+                shifted = _shifted(row, start, classes, maximum)
+                weights = exp(shifted)
+                block_mass += weights
+                block_moment = multiply_add(weights, shifted, block_moment)
+            mass, lost_mass = _add(mass, lost_mass, block_mass)
+            moment, lost_moment = _add(moment, lost_moment, block_moment)
+        normaliser = np.float64(total(mass))
+        mean = total(moment) / normaliser
+        kept = advance(pointer(memo, DOUBLE), 3 * index)
+        kept[0], kept[1], kept[2] = maximum, normaliser, mean
+        if actions:
+            mean = np.float64(widen(row[pointer(actions, INDEX)[index]])) - maximum
+        pointer(values, maximum)[index] = math.log(normaliser) - mean
+
+
+@Kernel
+def backward(
+    share: int,
+    shares: int,
+    specimen: Any,
+    rows: int,
+    classes: int,
+    logits: int,
+    actions: int,
+    options: Any,
+    scratch: int,
+    memo: int,
+    upstream: int,
+    gradient: int,
+) -> None:
+    """p - one_hot(action), or without `actions` p * (mean - shifted)."""
+    wide, own_rows = widen(specimen), share_of(rows, share, shares)
+    for index in own_rows:
+        row = advance(pointer(logits, specimen), index * classes)
+        out = advance(pointer(gradient, specimen), index * classes)
+        kept, weight = advance(pointer(memo, DOUBLE), 3 * index), pointer(upstream, wide)[index]
+        maximum, factor, mean = narrow(kept[0], wide), weight / kept[1], narrow(kept[2], wide)
+        action = pointer(actions, INDEX)[index] if actions else 0
+        if actions and widen(row[action]) == -np.inf:  # A masked action has no gradient.
+            factor, weight = 0.0, wide
+        for start in range(0, classes, LANES):
+            prefetch(row, start + _AHEAD)
+            shifted = _shifted(row, start, classes, maximum)
+            chances = exp(shifted) * factor
+            if actions:
+                slope = where(lane_numbers() == action - start, chances - weight, chances)
+            else:
+                slope = chances * (mean - shifted)
+            # A whole vector is quicker to store, and the next row overwrites the surplus.
+            store_until(out, start, (own_rows.stop - index) * classes, slope)
