@@ -32,8 +32,8 @@ def run(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments after -- go to pytest."""
-    install(session, "test")
-    session.run("pytest", *session.posargs)
+    install(session, "test,lint")
+    session.run("pytest", "--numprocesses=2", "--dist=loadfile", *session.posargs)
 
 
 @nox.session
@@ -44,6 +44,38 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
     session.run("lint-imports")
+
+
+@nox.session
+def npu(session: nox.Session) -> None:
+    """Test with the real torch-npu installed, on a machine that has no CANN."""
+    install(session, "test,npu")
+    session.run("pytest", "tests/devices/test_real_wheel.py")
+    session.run("gradgauge", "verify", "--device=npu-standin", "--variant=portable")
+
+
+@nox.session
+def kernels(session: nox.Session) -> None:
+    """Measure the kernels at ten times the size, on two threads and on their first call."""
+    install(session, "test")
+    session.run("python", "-m", "studies.kernel_scaling")
+
+
+@nox.session
+def dashboard(session: nox.Session) -> None:
+    """Measure the dashboard: its change points, and its time for a large history."""
+    install(session, "test")
+    session.run("python", "-m", "studies.change_points")
+    for commits in ("500", "1000"):
+        session.run("python", "-m", "studies.large_history", commits)
+
+
+@nox.session
+def optimizers(session: nox.Session) -> None:
+    """Verify other projects' optimizers, and reproduce each failure without gradgauge."""
+    install(session, "studies")
+    session.run("python", "-m", "studies.other_optimizers", *session.posargs)
+    session.run("python", "studies/reproductions.py")
 
 
 @nox.session
@@ -124,11 +156,13 @@ def track(session: nox.Session) -> None:
 
 @nox.session
 def publish(session: nox.Session) -> None:
-    """Add the shards to the history and build the dashboard in reports/asv: `-- FOLDER...`."""
+    """Add the shards to the history and build the dashboard in reports/site: `-- FOLDER...`."""
     install(session, "bench")
     if session.posargs:
         session.run("gradgauge", "merge", *session.posargs, "--out", "reports/history")
-    session.run("asv", "publish")
+    site = ("--out", "reports/site", "--asv-site", "reports/site/asv")
+    session.run("gradgauge", "report", "reports/history", *site)
+    session.run("asv", "publish", "--html-dir", "reports/site/asv")
 
 
 @nox.session(python=False)

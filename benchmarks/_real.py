@@ -4,6 +4,7 @@ The language model is Hugging Face's distilgpt2 (Apache 2.0), distilled from Ope
 control task is the Farama Foundation's Gymnasium CartPole-v1 (Barto, Sutton and Anderson 1983).
 """
 
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -55,6 +56,8 @@ def _extra(module: str) -> Any:
 
 
 def _distilgpt2() -> Inputs:
+    # transformers imports torch-npu wherever it is installed, which crashes without CANN.
+    sys.modules.setdefault("torch_npu", None)  # type: ignore[arg-type]
     transformers = _extra("transformers")
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(_MODEL, revision=_REVISION)

@@ -43,3 +43,8 @@ def unmask_labels(scores: str, labels: str | None = None) -> Callable[[Inputs], 
         return inputs | {labels: inputs[scores].argmax(-1).where(masked, inputs[labels])}
 
     return repair
+
+
+def passes_over(scores: str, passes: int) -> Callable[..., int]:
+    """Traffic: one pass to read the scores; with a gradient, two more to read them and write it."""
+    return lambda **inputs: passes * int(inputs[scores].nbytes)

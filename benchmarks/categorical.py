@@ -21,7 +21,8 @@ from gradgauge import (
     regimes,
 )
 
-from ._scores import Maker, normal_scores, real_scores, unmask_labels
+from ._compiled import compiled_function
+from ._scores import Maker, normal_scores, passes_over, real_scores, unmask_labels
 from ._variants import EVERY_WIDTH, WITH_BFLOAT16, ours_and_published
 
 
@@ -62,7 +63,10 @@ def call_method(
 
 def variants(method: str, peer: Callable[..., Tensor], **options: Any) -> list[Variant]:
     through = partial(call_method, method, options)
-    return [*ours_and_published("CategoricalPd", through=through), Variant("torch", peer)]
+    return [
+        *ours_and_published("CategoricalPd", "drawing", through=through),
+        Variant("torch", peer),
+    ]
 
 
 def workloads(*names: str) -> list[Workload]:
@@ -145,6 +149,11 @@ def cross_entropy(logits: Tensor, actions: Tensor) -> Tensor:
     return functional.cross_entropy(rows, actions.flatten(), reduction="none").view(actions.shape)
 
 
+def plain_entropy(logits: Tensor) -> Tensor:
+    logs = logits.log_softmax(-1)
+    return -(logs.exp() * logs).sum(-1)
+
+
 VALUE, GRADIENT = Bound(absolute=1e-5, relative=1e-5), Bound(absolute=1e-5)
 
 neglogp = FunctionRoutine(
@@ -152,13 +161,17 @@ neglogp = FunctionRoutine(
     oracle=neglogp_oracle,
     bound=VALUE,
     gradients=("logits",),
+    traffic=passes_over("logits", 3),
     gradient_bound=GRADIENT,
     invariants=[
         invariants.shift("logits", GRADIENT),
         invariants.permutation("logits", GRADIENT, labels="actions"),
     ],
     hard=hard_inputs("logits", "actions"),
-    variants=variants("neglogp", cross_entropy, reduction="none"),
+    variants=[
+        *variants("neglogp", cross_entropy, reduction="none"),
+        compiled_function(cross_entropy, "64x50257"),
+    ],
     workloads=workloads("logits", "actions"),
 )
 
@@ -167,12 +180,14 @@ entropy = FunctionRoutine(
     oracle=entropy_oracle,
     bound=VALUE,
     gradients=("logits",),
+    traffic=passes_over("logits", 3),
     gradient_bound=GRADIENT,
     invariants=[invariants.shift("logits", GRADIENT), invariants.permutation("logits", GRADIENT)],
     hard=hard_inputs("logits"),
-    variants=variants(
-        "entropy", lambda logits: torch_distribution(logits).entropy(), reduction="none"
-    ),
+    variants=[
+        *variants("entropy", lambda logits: torch_distribution(logits).entropy(), reduction="none"),
+        compiled_function(plain_entropy, "64x50257"),
+    ],
     workloads=workloads("logits"),
 )
 
@@ -180,6 +195,7 @@ mode = FunctionRoutine(
     name="mode",
     oracle=mode_oracle,
     bound=Bound(),
+    traffic=passes_over("logits", 1),
     hard=hard_inputs("logits", choosing=True),
     variants=variants("mode", lambda logits: logits.argmax(-1)),
     workloads=workloads("logits"),
@@ -188,6 +204,7 @@ mode = FunctionRoutine(
 sample = SamplerRoutine(
     name="sample",
     oracle=probabilities,
+    traffic=passes_over("logits", 1),
     hard=hard_draws(),
     variants=variants("sample", lambda logits: torch_distribution(logits).sample()),
     workloads=workloads("logits"),
@@ -196,6 +213,7 @@ sample = SamplerRoutine(
 noise_mode = SamplerRoutine(
     name="noise_mode",
     oracle=probabilities,
+    traffic=passes_over("logits", 1),
     hard=hard_draws(),
     variants=variants("noise_mode", gumbel_max),
     workloads=workloads("logits"),

@@ -119,6 +119,7 @@ def judge(evaluation: Evaluation) -> Iterator[Check]:
         max(reached - max(yardstick, best), 0) / max(1e-3 * (initial - best) + rounding, 1e-300),
         f"is {reached:.6g}; published reaches {yardstick:.6g}, exact arithmetic {best:.6g}",
         error=closeness.error,
+        msprobe=closeness.msprobe,
         noise_floor=closeness.noise_floor,
     )
 
@@ -173,7 +174,8 @@ conjugate_gradient = FunctionRoutine(
     oracle=oracle,
     bound=None,
     judge=judge,
+    traffic=lambda grad_logp, nsteps=10, **_: nsteps * grad_logp.nbytes,
     hard=HARD,
-    variants=[*ours_and_published("conjugate_gradient"), ONE_PRODUCT],
+    variants=[*ours_and_published("conjugate_gradient", "samples"), ONE_PRODUCT],
     workloads=workloads(linear_system),
 )

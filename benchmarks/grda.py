@@ -6,10 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgauge import Check, Evaluation, OptimizerRoutine, Variant, Workload, stepwise
+from gradgauge import (
+    Check,
+    Evaluation,
+    OptimizerRoutine,
+    Variant,
+    Workload,
+    hard_histories,
+    models,
+    stepwise,
+)
 
-from ._histories import hard_histories
-from ._models import gpt2_small, many_small, random_parameters, resnet50
+from ._compiled import compiled_optimizer
 from ._real import language_model_parameters
 from ._variants import EVERY_WIDTH, ours_and_published
 
@@ -53,12 +61,28 @@ def sgd(params: list[Tensor], lr: float, **_: float) -> torch.optim.SGD:
     return torch.optim.SGD(params, lr, foreach=True)
 
 
+def plain_update(
+    weights: Tensor, grads: Tensor, accumulator: Tensor, t: Tensor, lr: float, c: float, mu: float
+) -> None:
+    # The first step's weights are the accumulator's start.
+    accumulator.copy_(weights.where(t == 1, accumulator) - lr * grads)
+    threshold = c * lr ** (0.5 + mu) * t**mu
+    weights.copy_(accumulator - accumulator.clamp(-threshold, threshold))
+
+
+def traffic(weights: list[Tensor], **_: Any) -> int:
+    """Gradients are read and weights written; the accumulator is both."""
+    size = weights[0].element_size()
+    return sum(map(Tensor.numel, weights)) * (2 * size + 2 * max(size, 4))
+
+
 PRUNING = {"lr": 0.1, "c": 0.005, "mu": 0.6}
 
 grda = OptimizerRoutine(
     name="grda",
     oracle=stepwise(rule),
     tolerance=1e-5,
+    traffic=traffic,
     carrier="accumulator",
     yardstick="published",
     judge=judge_zeros,
@@ -69,11 +93,21 @@ grda = OptimizerRoutine(
         all_pruned={"c": 100.0},
         slow_growth={"mu": 0.1},
     ),
-    variants=[*ours_and_published("GRDA", fused=True), Variant("torch_sgd", sgd, role="reference")],
+    variants=[
+        *ours_and_published("GRDA", "grda"),
+        compiled_optimizer(plain_update, "resnet50"),
+        Variant("torch_sgd", sgd, role="reference"),
+    ],
     workloads=[
-        Workload("resnet50", random_parameters(resnet50), PRUNING, EVERY_WIDTH, threaded=True),
-        Workload("1000x256", random_parameters(many_small), PRUNING),
-        Workload("gpt2", random_parameters(gpt2_small), PRUNING, tier="large"),
+        Workload(
+            "resnet50",
+            models.random_parameters(models.resnet50),
+            PRUNING,
+            EVERY_WIDTH,
+            threaded=True,
+        ),
+        Workload("1000x256", models.random_parameters(models.many_small), PRUNING),
+        Workload("gpt2", models.random_parameters(models.gpt2_small), PRUNING, tier="large"),
         Workload("distilgpt2", language_model_parameters, PRUNING, tier="large"),
     ],
 )

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgauge import OptimizerRoutine, Variant, Workload, stepwise
+from gradgauge import OptimizerRoutine, Variant, Workload, hard_histories, models, stepwise
 
-from ._histories import hard_histories
-from ._models import gpt2_small, many_small, random_parameters, resnet50
+from ._compiled import compiled_optimizer
 from ._real import language_model_parameters
 from ._variants import EVERY_WIDTH, WITH_BFLOAT16, ours_and_published
 
@@ -51,14 +50,28 @@ def rule(
     return weight
 
 
+def plain_update(weights: Tensor, grads: Tensor, square_avg: Tensor, _t: Tensor) -> None:
+    square_avg.mul_(0.99).addcmul_(grads, grads, value=0.01)
+    weights.addcdiv_(grads, square_avg.sqrt() + 1e-8, value=-1e-2)
+
+
+def traffic(weights: list[Tensor], momentum: float = 0, centered: bool = False, **_: Any) -> int:
+    """Gradients are read; weights and state are read and written."""
+    states, size = 1 + centered + (momentum > 0), weights[0].element_size()
+    return sum(map(Tensor.numel, weights)) * (3 * size + 2 * states * max(size, 4))
+
+
 CENTERED = {"centered": True, "momentum": 0.9}
 ONLY_OURS = ("master_weights",)
-RESNET50, GPT2, SMALL = map(random_parameters, (resnet50, gpt2_small, many_small))
+RESNET50, GPT2, SMALL = map(
+    models.random_parameters, (models.resnet50, models.gpt2_small, models.many_small)
+)
 
 rmsprop = OptimizerRoutine(
     name="rmsprop",
     oracle=stepwise(rule),
     tolerance=1e-5,
+    traffic=traffic,
     carrier="master_weight",
     yardstick="torch",
     hard=hard_histories(
@@ -73,9 +86,17 @@ rmsprop = OptimizerRoutine(
         master_full={"master_weights": True, **CENTERED},
     ),
     variants=[
-        *ours_and_published("FusedRMSprop", fused=True, published_lacks=("maximize", *ONLY_OURS)),
+        *ours_and_published("FusedRMSprop", "rmsprop", published_lacks=("maximize", *ONLY_OURS)),
         Variant("torch", torch.optim.RMSprop, {"foreach": False}, lacks=ONLY_OURS),
         Variant("torch_foreach", torch.optim.RMSprop, {"foreach": True}, lacks=ONLY_OURS),
+        compiled_optimizer(plain_update, "resnet50"),
+        Variant(
+            "torch_npu",
+            "torch_npu.optim:NpuFusedRMSprop",
+            lacks=("maximize", *ONLY_OURS),
+            devices=("npu",),
+            dtypes=("float32", "float16"),
+        ),
     ],
     workloads=[
         Workload("resnet50", RESNET50, dtypes=EVERY_WIDTH, threaded=True),

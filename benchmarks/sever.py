@@ -100,6 +100,7 @@ def judge(evaluation: Evaluation) -> Iterator[Check]:
         shortfall if direction.isfinite().all() else float("inf"),
         f"has cosine {mine:.4f} to the clean one; the exact filter's has {best:.4f}",
         error=distance.error,
+        msprobe=distance.msprobe,
         noise_floor=(1 - ORACLE_COSINE**2) ** 0.5,
     )
 
@@ -122,6 +123,11 @@ def direction_solves_the_kept_rows(probe: Probe) -> Iterator[Check]:
         exact = torch.linalg.solve(fisher, loss_grad.mean(0))
         check = grade("direction on the kept rows", direction, exact, ITERATE_BOUND)
         yield Check(check.quantity, check.bound_used, check.detail)
+
+
+def traffic(grad_logp: Tensor, rounds: int = 4, nsteps: int = 10, **_: Any) -> int:
+    """For each solve its steps and the mean loss, and for each round both matrices once."""
+    return ((rounds + 1) * (nsteps + 1) + 2 * rounds) * grad_logp.nbytes
 
 
 def hard_inputs(suffix: str, samples: Callable[[int, int], Maker], **options: Any) -> HardInputs:
@@ -156,9 +162,10 @@ sever = FunctionRoutine(
     oracle=oracle,
     bound=None,
     judge=judge,
+    traffic=traffic,
     invariants=[direction_solves_the_kept_rows],
     hard=HARD,
     hidden=("outliers",),
-    variants=[*ours_and_published("sever", published_lacks=("refit",)), ONE_PRODUCT],
+    variants=[*ours_and_published("sever", "samples", published_lacks=("refit",)), ONE_PRODUCT],
     workloads=workloads(lambda samples: samples),
 )

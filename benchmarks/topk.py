@@ -22,7 +22,8 @@ from gradgauge import (
     regimes,
 )
 
-from ._scores import Maker, normal_scores, real_scores, unmask_labels
+from ._compiled import compiled_function
+from ._scores import Maker, normal_scores, passes_over, real_scores, unmask_labels
 from ._variants import EVERY_WIDTH, ours_and_published
 
 MASKED_BELOW = -0.99e9
@@ -182,6 +183,7 @@ log_esp = FunctionRoutine(
     # `relative` allows two units in its last place.
     bound=Bound(absolute=4e-6, scale=one_plus_top_magnitudes, relative=2**-22),
     gradients=("x",),
+    traffic=passes_over("x", 3),
     gradient_bound=GRADIENT,
     invariants=[
         gradient_is_a_share,
@@ -189,7 +191,7 @@ log_esp = FunctionRoutine(
         invariants.permutation("x", GRADIENT),
     ],
     hard=hard_inputs("x"),
-    variants=[*ours_and_published("log_esp"), Variant("torch", plain_log_esp)],
+    variants=[*ours_and_published("log_esp", "topk"), Variant("torch", plain_log_esp)],
     workloads=workloads("x"),
 )
 
@@ -198,6 +200,7 @@ topk_loss = FunctionRoutine(
     oracle=loss_oracle,
     bound=Bound(absolute=1e-5, relative=1e-5),
     gradients=("scores",),
+    traffic=passes_over("scores", 3),
     gradient_bound=GRADIENT,
     second_derivative_bound=Bound(absolute=1e-5, scale=per_temperature),
     invariants=[
@@ -206,8 +209,9 @@ topk_loss = FunctionRoutine(
     ],
     hard=hard_inputs("scores", "target", reduction="none"),
     variants=[
-        *ours_and_published("smooth_topk_loss"),
+        *ours_and_published("smooth_topk_loss", "topk"),
         Variant("torch", plain_loss),
+        compiled_function(plain_loss, "256x1000_k5"),
         Variant("cross_entropy", cross_entropy, role="reference"),
     ],
     # A mean would divide the gradients' errors by the number of rows.

@@ -23,15 +23,15 @@ def _planted(function):
     import torch
 
     def wrapper(*args, **kwargs):
-        start = time.perf_counter()
+        start = time.thread_time()
         ballast = torch.empty({extra_bytes}, dtype=torch.uint8)
         result = function(*args, **kwargs)
         if {spoils}:  # Mirror the distance from a float64 run, ten times over.
             exact = function(**{{name: value.double() for name, value in kwargs.items()
                                 if torch.is_tensor(value)}})
             result = (exact + 10 * (result - exact)).float()
-        end = start + (time.perf_counter() - start) * {time_factor}
-        while time.perf_counter() < end:
+        end = start + (time.thread_time() - start) * {time_factor}
+        while time.thread_time() < end:
             pass
         return result
 

@@ -14,7 +14,8 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _one_thread():
+def _undisturbed(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))  # A command may add a project's folders.
     torch.set_num_threads(1)
 
 

@@ -15,8 +15,7 @@ from gradgauge.measurements.kinds import open_trial
 ROOT = Path(__file__).parent.parent
 FIXTURES = Path(__file__).parent / "fixtures"
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
-# For the families without a kernel, "auto" is the portable form too.
-OPTIMIZER_BACKENDS = ["portable", "fused"]
+BACKENDS = ["portable", "fused"]
 
 
 def seeded(seed=0):

@@ -16,6 +16,7 @@ jobs:
         # A device here must also be in `devices` under [tool.gradgauge].
         target:
           - { device: cpu, runner: ubuntu-latest }
+          - { device: npu-standin, runner: ubuntu-latest }
         shard: [1, 2]
     env:
       GRADGAUGE_MACHINE: ${{ matrix.target.runner }}
@@ -62,6 +63,6 @@ jobs:
       - run: nox -s keep
       - uses: actions/upload-pages-artifact@v3
         with:
-          path: reports/asv
+          path: reports/site
       - id: deploy
         uses: actions/deploy-pages@v4

@@ -10,13 +10,13 @@ concurrency:
 jobs:
   check:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
       - uses: ./.github/actions/nox
-      - run: nox -s lint tests
+      - run: nox -s lint tests npu
 
   gate:
     runs-on: ubuntu-latest
@@ -24,7 +24,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        device: [cpu]
+        device: [cpu, npu-standin]
         shard: [1, 2]
     steps:
       - uses: actions/checkout@v4

@@ -1,8 +1,11 @@
 """Speed, memory and numerical accuracy of PyTorch optimizers and gradient routines."""
 
-from gradgauge.declarations import invariants, regimes
+from gradgauge import _autoload  # noqa: F401  Before anything else imports torch.
+from gradgauge.api import assert_accurate, function_routine, measure, optimizer_routine
+from gradgauge.declarations import invariants, models, regimes
 from gradgauge.declarations.cache import cached
 from gradgauge.declarations.hard import HardInputs
+from gradgauge.declarations.histories import hard_histories
 from gradgauge.declarations.invariants import Probe
 from gradgauge.declarations.oracle import stepwise
 from gradgauge.declarations.routine import (
@@ -33,10 +36,16 @@ __all__ = [
     "UsageError",
     "Variant",
     "Workload",
+    "assert_accurate",
     "cached",
+    "function_routine",
     "grade",
+    "hard_histories",
     "invariants",
     "load",
+    "measure",
+    "models",
+    "optimizer_routine",
     "regimes",
     "stepwise",
 ]

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
@@ -64,7 +64,12 @@ def select(suite: Suite, filters: Filters) -> list[Group]:
     for dtype in filters.dtypes:
         if dtype not in DTYPES:
             raise unknown("dtype", dtype, DTYPES)
-    groups = [group for routine in routines for group in _groups(routine, filters)]
+    groups = [
+        group
+        for device in dict.fromkeys(filters.devices or ["cpu"])
+        for routine in routines
+        for group in _groups(routine, filters, device)
+    ]
     if not groups:
         raise UsageError("no case passes all these filters at once; `gradgauge list` shows them")
     return groups
@@ -107,22 +112,27 @@ def _candidates(routine: Routine, filters: Filters) -> Sequence[Workload]:
     return [*routine.hard_workloads, *named]
 
 
-def _groups(routine: Routine, filters: Filters) -> Iterator[Group]:
+def _groups(routine: Routine, filters: Filters, device: str) -> Iterator[Group]:
+    if filters.hard and not filters.dtypes:
+        filters = replace(filters, dtypes=routine.usual_dtypes)
     for workload in _candidates(routine, filters):
         if not _matches(workload.name, filters.workloads):
             continue
         if filters.quick and not filters.workloads and workload.tier != "quick":
             continue
-        for device in dict.fromkeys(filters.devices or ["cpu"]):
+        for dtype, threads in _combinations(workload, filters, device):
             variants = tuple(
                 variant.name
                 for variant in routine.variants
                 if _matches(variant.name, filters.variants)
-                and variant.takes(workload.options)
+                and variant.runs(workload, dtype, device)
+                and (
+                    not (variant.slow and (filters.quick or threads > 1))
+                    or variant.name in filters.variants
+                )
                 and not (filters.hard and variant.role == "reference")
-                and (device == "cpu" or not variant.cpu_only)
             )
-            for dtype, threads in _combinations(workload, filters, device) if variants else ():
+            if variants:
                 yield Group(Setting(routine.name, workload.name, dtype, device, threads), variants)
 
 
@@ -136,10 +146,10 @@ def _combinations(workload: Workload, filters: Filters, device: str) -> list[tup
             for dtype in filters.dtypes
             for pair in [pair for pair in pairs if pair[0] == dtype] or [(dtype, "1")]
         ]
-    if filters.threads:
-        pairs = [(dtype, threads) for dtype, _ in pairs for threads in filters.threads]
-    elif device != "cpu":
+    if device != "cpu":
         pairs = [(dtype, "1") for dtype, _ in pairs]
+    elif filters.threads:
+        pairs = [(dtype, threads) for dtype, _ in pairs for threads in filters.threads]
     return list(dict.fromkeys((dtype, thread_count(threads)) for dtype, threads in pairs))
 
 

@@ -3,9 +3,9 @@ import sys
 
 import pytest
 import torch
-from benchmarks import _models, _real
+from benchmarks import _real
 
-from gradgauge import Unavailable, cached
+from gradgauge import Unavailable, cached, models
 from gradgauge.cases import Filters, select, thread_count
 from gradgauge.declarations.suite import load_suite
 from gradgauge.measurements.kinds import series_version
@@ -43,7 +43,7 @@ def test_the_quick_run_covers_all_eleven_routines():
 
 @pytest.mark.parametrize(
     ("model", "tensors", "values"),
-    [(_models.resnet50, 161, 25_557_032), (_models.gpt2_small, 148, 124_439_808)],
+    [(models.resnet50, 161, 25_557_032), (models.gpt2_small, 148, 124_439_808)],
 )
 def test_the_models_have_their_published_sizes(model, tensors, values):
     assert (len(model()), sum(map(math.prod, model()))) == (tensors, values)

@@ -8,6 +8,7 @@ from benchmarks.rmsprop import rmsprop
 
 from gradgauge import Variant, Workload
 from gradgauge.cases import Setting
+from gradgauge.devices import open_device
 from gradgauge.measurements import memory, timing
 from gradgauge.measurements.kinds import open_trial
 from gradgauge.measurements.trial import Call, copy_to
@@ -20,7 +21,7 @@ def test_peak_memory_is_exact_and_sees_temporaries():
         both = [torch.empty(600, dtype=torch.uint8), torch.empty(700, dtype=torch.uint8)]
         return both[0]
 
-    assert [memory.peak_bytes(Call(work), "cpu") for _ in range(2)] == [1300, 1300]
+    assert [memory.peak_bytes(Call(work), open_device("cpu")) for _ in range(2)] == [1300, 1300]
 
 
 def test_freeing_an_earlier_block_hides_nothing():
@@ -30,7 +31,7 @@ def test_freeing_an_earlier_block_hides_nothing():
         kept.clear()
         kept.append(torch.empty(500, dtype=torch.uint8))
 
-    assert [memory.peak_bytes(Call(work), "cpu") for _ in range(2)] == [500, 500]
+    assert [memory.peak_bytes(Call(work), open_device("cpu")) for _ in range(2)] == [500, 500]
 
 
 def test_state_counts_shared_storage_once():
@@ -53,8 +54,8 @@ def test_the_timer_batches_interleaves_and_keeps_set_up_off_the_clock(monkeypatc
 
     monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
     timers = {
-        "short": timing.Timer(call("short", 2**-10), "cpu"),
-        "long": timing.Timer(call("long", 1), "cpu"),
+        "short": timing.Timer(call("short", 2**-10), open_device("cpu")),
+        "long": timing.Timer(call("long", 1), open_device("cpu")),
     }
     order.clear()
     timing.sample_in_turns(timers, timing.Budget(seconds=0))
@@ -77,7 +78,7 @@ def test_timed_optimizer_steps_stay_in_the_normal_range():
     call = open_trial(routine, Setting("rmsprop", "w", "float32", "cpu", 1)).prepare(
         routine.variant("torch")
     )
-    timer = timing.Timer(call, "cpu")
+    timer = timing.Timer(call, open_device("cpu"))
     timer.calls = 100
     timing.sample_in_turns({"torch": timer}, timing.Budget(seconds=math.inf))
     (state,) = call.state()

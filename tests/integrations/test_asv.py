@@ -13,7 +13,7 @@ from support import commit_all, run_module
 
 ENTROPY = "impl/gradgauge_impl/categorical/distributions.py"
 RIGHT = "values = information.entropy(self._wide_logits())"
-BENCH = ["--bench", r"^entropy\.4096x18"]
+BENCH = ["--bench", r"^entropy\.4096x18\.track_(time|peak_memory|error|operations)\('portable'"]
 
 
 def edit(file, old, new):
@@ -62,12 +62,19 @@ def stored(checkout, commit, metric):
     (file,) = checkout.glob(f"reports/history/*/{commit[:8]}-*.json")
     document = json.loads(file.read_text())
     row = document["results"][f"entropy.4096x18.track_{metric}"]
-    return dict(zip(document["result_columns"], row, strict=False))
+    columns = dict(zip(document["result_columns"], row, strict=False))
+    portable = columns["params"][0].index("'portable'")
+    return {
+        name: [cells[portable]]
+        for name, cells in columns.items()
+        if name.startswith(("res", "stats")) and cells
+    }
 
 
 def test_an_old_commit_is_measured_with_its_own_routines(checkout, history):
     assert 0 < max(stored(checkout, history["right"], "error")["result"]) < 1e-6
     assert min(stored(checkout, history["right"], "peak_memory")["result"]) >= 4096 * 18 * 4
+    assert stored(checkout, history["right"], "operations")["result"][0] > 10  # On the stand-in.
 
 
 def test_asv_keeps_our_timers_statistics(checkout, history):
@@ -87,7 +94,11 @@ def test_a_nan_shows_as_a_regression(asv, history):
     table = asv("compare", history["right"], history["nan"], "--only-changed").stdout
     assert any(line.startswith("| +") and "track_error" in line for line in table.splitlines())
     finished = asv(
-        "continuous", history["right"], history["nan"], "--bench", "^entropy.4096x18.track_error"
+        "continuous",
+        history["right"],
+        history["nan"],
+        "--bench",
+        "^entropy.4096x18.track_error.'portable'",
     )
     assert finished.returncode == 1
     assert "PERFORMANCE DECREASED" in finished.stdout

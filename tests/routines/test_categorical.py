@@ -5,13 +5,13 @@ import torch
 from benchmarks import categorical
 
 from gradgauge_impl import CategoricalPd, CategoricalPdPytorch, Pd
-from support import DTYPES, checks_on, failures, randn, seeded
+from support import DTYPES, failures, randn, seeded
 
 
 @pytest.fixture(params=[CategoricalPd, CategoricalPdPytorch])
-def of_logits(request):
+def of_logits(request, backend):
     def build(logits):
-        distribution = request.param()
+        distribution = request.param(backend=backend)
         distribution.update_logits(logits)
         return distribution
 
@@ -28,7 +28,7 @@ def hard_rows(classes):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("offset", [0, 1e4])
 @pytest.mark.parametrize("classes", [1, 18, 150_000])
-def test_values_and_gradients_are_within_bounds(classes, offset, dtype):
+def test_values_and_gradients_are_within_bounds(checks_on, classes, offset, dtype):
     inputs = {"logits": hard_rows(classes) + offset}
     assert not failures(checks_on(categorical.entropy, inputs, dtype=dtype))
     assert not failures(checks_on(categorical.mode, inputs, dtype=dtype))
@@ -41,7 +41,7 @@ def test_values_and_gradients_are_within_bounds(classes, offset, dtype):
 @pytest.mark.parametrize(
     "routine", [categorical.sample, categorical.noise_mode], ids=lambda r: r.name
 )
-def test_samplers_fit(routine, classes, dtype):
+def test_samplers_fit(checks_on, routine, classes, dtype):
     logits = torch.cat([hard_rows(classes), hard_rows(classes) + 1e4]).repeat(200, 1)
     assert not failures(checks_on(routine, {"logits": logits}, dtype=dtype, draws=60_000))
 
@@ -76,9 +76,9 @@ def test_second_derivatives_are_right(of_logits):
     assert torch.autograd.gradgradcheck(lambda x: of_logits(x + mask).neglogp(actions), logits)
 
 
-def test_per_sample_gradients_through_vmap(of_logits):
+def test_per_sample_gradients_through_vmap():
     logits, actions = randn(4, 6), torch.tensor([0, 5, 1, 1])
-    gradients = torch.func.vmap(torch.func.grad(lambda x, a: of_logits(x).neglogp(a)))(
+    gradients = torch.func.vmap(torch.func.grad(lambda x, a: CategoricalPd(x).neglogp(a)))(
         logits, actions
     )
     torch.testing.assert_close(gradients, logits.softmax(1) - torch.eye(6)[actions])

@@ -10,9 +10,9 @@ from benchmarks.grda import grda
 from benchmarks.rmsprop import rmsprop
 
 from gradgauge_impl import GRDA, FusedRMSprop, published
-from support import OPTIMIZER_BACKENDS, randn, seeded
+from support import BACKENDS, randn, seeded
 
-pytestmark = pytest.mark.parametrize("backend", OPTIMIZER_BACKENDS)
+pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 SWITCHES = {"centered": True, "momentum": 0.9, "weight_decay": 0.1, "maximize": True}
 EVERY_COMBINATION = [
     dict(chosen) for size in range(5) for chosen in itertools.combinations(SWITCHES.items(), size)

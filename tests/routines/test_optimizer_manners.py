@@ -12,7 +12,7 @@ from benchmarks.rmsprop import rmsprop
 from torch import nn
 
 from gradgauge_impl import GRDA, FusedRMSprop
-from support import DTYPES, OPTIMIZER_BACKENDS, checks_on, failures, randn
+from support import BACKENDS, DTYPES, checks_on, failures, randn
 
 RECIPES = {
     "rmsprop": (FusedRMSprop, rmsprop, {"lr": 0.01}),
@@ -36,7 +36,7 @@ def recipe(request):
     return RECIPES[request.param]
 
 
-@pytest.fixture(params=OPTIMIZER_BACKENDS)
+@pytest.fixture(params=BACKENDS)
 def backend(request):
     return request.param
 
@@ -321,7 +321,7 @@ def test_threads_do_not_change_a_bit(recipe):
 def test_the_kernel_rounds_every_half_value_as_torch_does(dtype):
     every_value = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
     outcomes = []
-    for backend in OPTIMIZER_BACKENDS:
+    for backend in BACKENDS:
         param = nn.Parameter(every_value.clone())
         param.grad = every_value.roll(1000)
         GRDA([param], lr=0.5, backend=backend).step()

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -6,10 +7,22 @@ from benchmarks import _samples
 from benchmarks import conjugate_gradient as cg_suite
 from benchmarks import sever as sever_suite
 
+import gradgauge_impl
+from gradgauge.devices import open_device
 from gradgauge.measurements.memory import peak_bytes
 from gradgauge.measurements.trial import Call
-from gradgauge_impl import conjugate_gradient, fisher_vector_product, sever
-from support import DTYPES, checks_on, failures, randn, seeded
+from gradgauge_impl import fisher_vector_product
+from support import DTYPES, failures, randn, seeded
+
+
+@pytest.fixture
+def conjugate_gradient(backend):
+    return partial(gradgauge_impl.conjugate_gradient, backend=backend)
+
+
+@pytest.fixture
+def sever(backend):
+    return partial(gradgauge_impl.sever, backend=backend)
 
 
 def conditioned(condition, seed, rows=300, width=60):
@@ -20,13 +33,13 @@ def conditioned(condition, seed, rows=300, width=60):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("condition", [1, 10, 99, 1e4, 1e6])
 @pytest.mark.parametrize("seed", range(3))
-def test_conjugate_gradient_is_within_its_bound(seed, condition, dtype):
+def test_conjugate_gradient_is_within_its_bound(checks_on, seed, condition, dtype):
     inputs = {"grad_logp": conditioned(condition, seed), "b": randn(60, seed=seed)}
     assert not failures(checks_on(cg_suite.conjugate_gradient, inputs, dtype=dtype))
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
-def test_enough_steps_solve_the_system_at_any_scale(scale):
+def test_enough_steps_solve_the_system_at_any_scale(conjugate_gradient, scale):
     grad_logp, b = conditioned(1e3, 0), scale * randn(60)
     x = conjugate_gradient(grad_logp, b, randn(60, seed=1) * scale, nsteps=150)
     torch.testing.assert_close(
@@ -34,7 +47,7 @@ def test_enough_steps_solve_the_system_at_any_scale(scale):
     )
 
 
-def test_stopping_is_relative_and_comes_before_the_first_step():
+def test_stopping_is_relative_and_comes_before_the_first_step(conjugate_gradient):
     grad_logp, b = conditioned(10, 0), randn(60)
     rough = conjugate_gradient(grad_logp, b, rtol=0.1, nsteps=50)
     assert 0.01 < (fisher_vector_product(grad_logp, rough) - b).norm() / b.norm() <= 0.1
@@ -43,13 +56,13 @@ def test_stopping_is_relative_and_comes_before_the_first_step():
     assert again is not rough
 
 
-def test_a_nan_is_not_taken_for_convergence():
+def test_a_nan_is_not_taken_for_convergence(conjugate_gradient):
     assert conjugate_gradient(torch.eye(2), torch.tensor([1, math.nan])).isnan().all()
 
 
 @pytest.mark.parametrize("share", [0.02, 0.1, 0.18])
 @pytest.mark.parametrize("options", [{}, {"normalize": True}])
-def test_the_filter_matches_the_exact_one_on_planted_outliers(share, options):
+def test_the_filter_matches_the_exact_one_on_planted_outliers(checks_on, share, options):
     for seed in range(5):
         inputs = _samples.synthetic(1000, 30, share, strength=100)(seeded(seed))
         assert not failures(checks_on(sever_suite.sever, inputs, options))
@@ -63,7 +76,7 @@ def test_the_filter_matches_the_exact_one_on_planted_outliers(share, options):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("refit", [True, False])
-def test_with_a_clear_margin_it_is_the_exact_filter(refit, dtype):
+def test_with_a_clear_margin_it_is_the_exact_filter(sever, refit, dtype):
     inputs = _samples.synthetic(400, 8, share=0.05, strength=1000)(seeded())
     grad_logp = inputs["grad_logp"].masked_fill(inputs["outliers"][:, None], 2.0).to(dtype)
     loss_grad = inputs["loss_grad"].masked_fill(inputs["outliers"][:, None], 500.0).to(dtype)
@@ -79,7 +92,7 @@ def test_with_a_clear_margin_it_is_the_exact_filter(refit, dtype):
     ).eps * exact.direction.norm()
 
 
-def test_rows_that_are_not_finite_go_first_and_on_top_of_the_quota():
+def test_rows_that_are_not_finite_go_first_and_on_top_of_the_quota(sever):
     loss_grad, grad_logp = randn(100, 5), randn(100, 5, seed=1)
     loss_grad[3, 1], grad_logp[7, 0], loss_grad[9, 4], loss_grad[11] = (
         math.nan,
@@ -93,7 +106,7 @@ def test_rows_that_are_not_finite_go_first_and_on_top_of_the_quota():
     assert direction.norm() < 1
 
 
-def test_it_is_deterministic_and_leaves_everything_alone():
+def test_it_is_deterministic_and_leaves_everything_alone(sever):
     loss_grad, grad_logp = randn(5, 200).T, randn(200, 10, seed=1)[:, ::2]
     random_state = torch.get_rng_state()
     torch.testing.assert_close(
@@ -103,13 +116,16 @@ def test_it_is_deterministic_and_leaves_everything_alone():
     assert torch.equal(loss_grad, randn(5, 200).T)
 
 
-def test_it_forms_no_matrix_of_residuals():
+def test_it_forms_no_matrix_of_residuals(sever):
     loss_grad, grad_logp = randn(2000, 500), randn(2000, 500, seed=1)
-    assert peak_bytes(Call(lambda: sever(loss_grad, grad_logp)), "cpu") < loss_grad.nbytes / 10
+    assert (
+        peak_bytes(Call(lambda: sever(loss_grad, grad_logp)), open_device("cpu"))
+        < loss_grad.nbytes / 10
+    )
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0), (1, 1), (40, 1), (40, 3)])
-def test_empty_tiny_and_zero_inputs(shape):
+def test_empty_tiny_and_zero_inputs(sever, shape):
     direction, kept = sever(torch.zeros(shape), torch.zeros(shape))
     assert direction.tolist() == [0] * shape[1]
     assert len(kept) == shape[0] - 4 * round(0.05 * shape[0])
@@ -129,6 +145,6 @@ def test_empty_tiny_and_zero_inputs(shape):
         ({"loss_grad": torch.full((8, 2), math.nan)}, "finite"),
     ],
 )
-def test_bad_input_is_named(change, name):
+def test_bad_input_is_named(sever, change, name):
     with pytest.raises(ValueError, match=name):
         sever(**{"loss_grad": torch.ones(8, 2), "grad_logp": torch.ones(8, 2)} | change)

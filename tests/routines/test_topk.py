@@ -8,19 +8,31 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from gradgauge_impl import SmoothTopkSVM, hard_topk_loss, log_esp, published, smooth_topk_loss
-from support import DTYPES, checks_on, failures, randn, seeded
+import gradgauge_impl
+from gradgauge_impl import SmoothTopkSVM, hard_topk_loss, published
+from support import BACKENDS, DTYPES, checks_on, failures, randn, seeded
+
+
+@pytest.fixture
+def log_esp(backend):
+    return partial(gradgauge_impl.log_esp, backend=backend)
+
+
+@pytest.fixture
+def smooth_topk_loss(backend):
+    return partial(gradgauge_impl.smooth_topk_loss, backend=backend)
 
 
 def assert_within_bounds(scores, k, tau=1.0, dtype=torch.float32):
-    assert not failures(checks_on(topk.log_esp, {"x": scores}, {"k": k}, dtype))
+    for backend in BACKENDS:
+        assert not failures(checks_on(topk.log_esp, {"x": scores}, {"k": k}, dtype, backend))
     # Targets around rank k, where the loss bends.
     ranks = (k - 2 + torch.arange(len(scores))).clamp(0, scores.shape[1] - 1)
     target = scores.argsort(descending=True).gather(1, ranks[:, None])[:, 0]
     options = {"k": k, "tau": tau, "reduction": "none"}
-    if k < scores.shape[1]:
+    for backend in BACKENDS if k < scores.shape[1] else ():
         inputs = {"scores": scores, "target": target}
-        assert not failures(checks_on(topk.topk_loss, inputs, options, dtype))
+        assert not failures(checks_on(topk.topk_loss, inputs, options, dtype, backend))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -42,14 +54,14 @@ def test_bounds_on_small_rows_with_masks_and_ties(data):
 
 def test_a_large_k_neither_overflows_nor_underflows():
     x = torch.zeros(3000, requires_grad=True)
-    value = log_esp(x, 1500)[1]
+    value = gradgauge_impl.log_esp(x, 1500)[1]
     assert value.item() == pytest.approx(math.log(math.comb(3000, 1500)), rel=1e-6)
     torch.testing.assert_close(torch.autograd.grad(value, x)[0], torch.full_like(x, 0.5))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("mask", [-math.inf, -1e9])
-def test_too_few_unmasked_classes(mask, dtype):
+def test_too_few_unmasked_classes(log_esp, smooth_topk_loss, mask, dtype):
     x = torch.tensor([1.0, mask, 2.0, mask]).to(dtype).requires_grad_()
     assert log_esp(x, 3).tolist() == [3, -math.inf]
     assert torch.autograd.functional.jacobian(partial(log_esp, k=3), x).tolist() == [
@@ -62,16 +74,17 @@ def test_too_few_unmasked_classes(mask, dtype):
         assert not torch.autograd.grad(value, x)[0].any()
 
 
-@pytest.mark.parametrize("loss", [smooth_topk_loss, hard_topk_loss])
+@pytest.mark.parametrize("smooth", [True, False])
 @pytest.mark.parametrize("place", [0, 1])
-def test_a_nan_is_not_hidden(loss, place):
+def test_a_nan_is_not_hidden(log_esp, smooth_topk_loss, smooth, place):
+    loss = smooth_topk_loss if smooth else hard_topk_loss
     scores = randn(2, 9)
     scores[0, place] = math.nan
     assert loss(scores, torch.tensor([0, 0]), k=3, reduction=None).isnan().tolist() == [True, False]
     assert log_esp(scores, 3)[:, 1].isnan().tolist() == [True, False]
 
 
-def test_the_limits_are_cross_entropy_and_the_hard_loss():
+def test_the_limits_are_cross_entropy_and_the_hard_loss(smooth_topk_loss):
     scores, target = (
         randn(20, 30, dtype=torch.float64),
         torch.randint(30, (20,), generator=seeded()),
@@ -83,13 +96,13 @@ def test_the_limits_are_cross_entropy_and_the_hard_loss():
     torch.testing.assert_close(published.hard_topk_loss(scores, target, reduction="sum"), hard)
 
 
-def test_second_derivatives_are_right():
+def test_second_derivatives_are_right(log_esp, smooth_topk_loss):
     x, target = randn(2, 37, dtype=torch.float64).requires_grad_(), torch.tensor([3, 0])
     assert torch.autograd.gradgradcheck(partial(log_esp, k=4), x)
     assert torch.autograd.gradgradcheck(partial(smooth_topk_loss, target=target, k=3, tau=0.5), x)
 
 
-def test_any_batch_shape_and_strides():
+def test_any_batch_shape_and_strides(log_esp, smooth_topk_loss):
     x = randn(3, 14, 2).transpose(1, 2)[..., ::2]
     before = x.clone()
     assert torch.equal(log_esp(x, 2).flatten(0, 1), log_esp(x.reshape(6, 7), 2))
@@ -117,7 +130,7 @@ def test_any_batch_shape_and_strides():
         ({"scores": torch.zeros(2, 8).long()}, "scores"),
     ],
 )
-def test_bad_input_is_named(change, name):
+def test_bad_input_is_named(smooth_topk_loss, change, name):
     with pytest.raises(ValueError, match=f"^{name}"):
         smooth_topk_loss(**{"scores": torch.zeros(2, 8), "target": torch.tensor([0, 1])} | change)
 

@@ -7,9 +7,12 @@ from typing import Annotated
 import typer
 
 from gradgauge.cli import gate
+from gradgauge.cli.devices import list_devices
+from gradgauge.cli.init import init
 from gradgauge.cli.listing import list_cases
 from gradgauge.cli.merge import merge
 from gradgauge.cli.output import errors
+from gradgauge.cli.report import report
 from gradgauge.cli.run import run
 from gradgauge.cli.verify import verify
 from gradgauge.errors import UsageError
@@ -20,8 +23,11 @@ app.command("verify")(verify)
 app.command("compare")(gate.compare)
 app.command("bisect")(gate.bisect)
 app.command("calibrate")(gate.calibrate)
+app.command("report")(report)
 app.command("merge")(merge)
 app.command("list")(list_cases)
+app.command("devices")(list_devices)
+app.command("init")(init)
 
 
 def _show_version(asked: bool) -> None:

@@ -9,17 +9,17 @@ from typing import Annotated
 
 import typer
 
-from gradgauge.cases import Filters, take_shard
-from gradgauge.cli import options, session
+from gradgauge.cases import take_shard
+from gradgauge.cli import options, planning, session
 from gradgauge.cli.output import console, errors, termination_as_interrupt
 from gradgauge.errors import UsageError
 from gradgauge.gate import bisection, calibration, record
 from gradgauge.gate.comparison import Gate, default_budget, subjects_of
 from gradgauge.gate.trees import Tree, exported
 from gradgauge.git import git
-from gradgauge.reports import comparison, files
+from gradgauge.reports import comparison
 from gradgauge.reports.calibration import print_calibration
-from gradgauge.results.environment import describe_environment
+from gradgauge.results.store import claim_folder
 from gradgauge.workers.supervisor import DEFAULT_TIMEOUT
 
 Budget = Annotated[
@@ -32,7 +32,9 @@ Budget = Annotated[
 ]
 
 
+@options.with_selection
 def compare(
+    selection: options.Selection,
     base: Annotated[str, typer.Argument(help="The commit to compare with.")],
     head: Annotated[
         str | None, typer.Argument(help="The commit to judge: the working tree unless given.")
@@ -41,30 +43,21 @@ def compare(
     out: options.Out = Path("reports/compare"),
     shard: options.Shard = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT,
-    routine: options.Routines = None,
-    variant: options.Variants = None,
-    workload: options.Workloads = None,
-    dtype: options.Dtypes = None,
-    device: options.Devices = None,
-    threads: options.Threads = None,
 ) -> None:
     """The regression gate: time, memory and error of two versions. Exits 1 on a regression."""
-    gate = _gate(
-        options.filters(routine, variant, workload, dtype, device, threads), budget, timeout
-    )
+    plan = planning.plan(selection, selection.filters(quick=True), base=base)
+    gate = _gate(plan, budget, timeout)
     gate = replace(gate, groups=take_shard(gate.groups, shard))
     with _trees(gate, base, head) as trees:
         claim_comparison_folder(out)
         changes = gate.compare(*trees)
     older, newer = (record.Revision(tree.label, tree.commit) for tree in trees)
-    share = {"shard": shard or "1/1", "devices": device or ["cpu"]}
-    conclude(
-        record.Comparison(older, newer, changes, [describe_environment(gate.project) | share]), out
-    )
+    share = {"shard": shard or "1/1", "devices": selection.device or ["cpu"]}
+    conclude(record.Comparison(older, newer, changes, [plan.environment() | share]), out)
 
 
 def claim_comparison_folder(out: Path) -> None:
-    files.claim_folder(out, comparison.FILE_NAMES, record.FORMAT, record.FORMAT_VERSION)
+    claim_folder(out, comparison.FILE_NAMES, record.FORMAT, record.FORMAT_VERSION)
 
 
 def conclude(found: record.Comparison, out: Path) -> None:
@@ -78,22 +71,17 @@ def conclude(found: record.Comparison, out: Path) -> None:
         raise UsageError(f"no case could be measured: {changes[0].head.reason}")
 
 
+@options.with_selection
 def bisect(
+    selection: options.Selection,
     good: Annotated[str, typer.Argument(help="A commit without the regression.")],
     bad: Annotated[str, typer.Argument(help="A later commit with it.")],
     budget: Budget = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT,
-    routine: options.Routines = None,
-    variant: options.Variants = None,
-    workload: options.Workloads = None,
-    dtype: options.Dtypes = None,
-    device: options.Devices = None,
-    threads: options.Threads = None,
 ) -> None:
     """Find the commit behind each regression. Exits 1 if there is one."""
-    gate = _gate(
-        options.filters(routine, variant, workload, dtype, device, threads), budget, timeout
-    )
+    plan = planning.plan(selection, selection.filters(quick=True), base=good)
+    gate = _gate(plan, budget, timeout)
     with _trees(gate, good, bad) as trees:
         blames = bisection.bisect(gate, *trees)
     if not blames:
@@ -117,23 +105,18 @@ def bisect(
     raise typer.Exit(1)
 
 
+@options.with_selection
 def calibrate(
+    selection: options.Selection,
     seconds: Annotated[
         float, typer.Option(min=1, help="How long to repeat the gate; at least once.")
     ] = 300,
     budget: Budget = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT,
-    routine: options.Routines = None,
-    variant: options.Variants = None,
-    workload: options.Workloads = None,
-    dtype: options.Dtypes = None,
-    device: options.Devices = None,
-    threads: options.Threads = None,
 ) -> None:
     """Measure this machine's false alarms and the smallest slowdown that it can see."""
-    gate = _gate(
-        options.filters(routine, variant, workload, dtype, device, threads), budget, timeout
-    )
+    plan = planning.plan(selection, selection.filters(quick=True))
+    gate = _gate(plan, budget, timeout)
     with _trees(gate, None, None) as trees:
         found = calibration.calibrate(gate, *trees, seconds)
     if not found.routines:
@@ -141,14 +124,15 @@ def calibrate(
     print_calibration(console, found)
 
 
-def _gate(filters: Filters, budget: float | None, timeout: float) -> Gate:
-    start = time.monotonic()
-    project, suite, groups = session.plan(replace(filters, quick=True))
-    groups = subjects_of(suite, groups)
+def _gate(plan: planning.Plan, budget: float | None, timeout: float) -> Gate:
+    start, project, suite = time.monotonic(), plan.project, plan.suite
+    groups = subjects_of(suite, plan.groups)
 
     def say(message: str) -> None:
         errors.print(f"[{time.monotonic() - start:.0f} s] {message}", soft_wrap=True)
 
+    for note in plan.notes:
+        errors.print(note, soft_wrap=True)
     cases = sum(len(group.variants) for group in groups)
     return Gate(project, suite, groups, cases, budget or default_budget(groups), timeout, say)
 

@@ -1,32 +1,22 @@
 """`gradgauge list`."""
 
-from dataclasses import replace
 from typing import Annotated
 
 import typer
 
-from gradgauge.cases import select
-from gradgauge.cli import options
+from gradgauge.cli import options, planning
 from gradgauge.cli.output import console
-from gradgauge.declarations.project import find_project
-from gradgauge.declarations.suite import load_suite
 from gradgauge.reports.terminal import plain_table
 
 
+@options.with_selection
 def list_cases(
+    selection: options.Selection,
     quick: options.Quick = False,
     hard: Annotated[bool, typer.Option("--hard", help="The cases of `verify` instead.")] = False,
-    routine: options.Routines = None,
-    variant: options.Variants = None,
-    workload: options.Workloads = None,
-    dtype: options.Dtypes = None,
-    device: options.Devices = None,
-    threads: options.Threads = None,
 ) -> None:
     """Show the cases that `run` would measure."""
-    suite = load_suite(find_project().suite)
-    filters = options.filters(routine, variant, workload, dtype, device, threads, quick=quick)
-    groups = select(suite, replace(filters, hard=hard))
+    _, suite, groups, *_ = planning.plan(selection, selection.filters(quick=quick, hard=hard))
     table = plain_table("")
     for heading in ("routine", "workload", "dtype", "device", "threads"):
         table.add_column(heading, no_wrap=True)

@@ -3,53 +3,42 @@
 import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import typer
 
-from gradgauge import devices
-from gradgauge.cases import Filters, Group, select
 from gradgauge.cli.output import console, errors, termination_as_interrupt, with_progress
-from gradgauge.declarations.project import Project, find_project
-from gradgauge.declarations.suite import Suite, load_suite
+from gradgauge.cli.planning import Plan
 from gradgauge.errors import UsageError
-from gradgauge.reports import files
-from gradgauge.results.environment import describe_environment
 from gradgauge.results.records import CaseResult
-from gradgauge.results.store import FORMAT, FORMAT_VERSION, Run
+from gradgauge.results.store import FORMAT, FORMAT_VERSION, Run, claim_folder
 
 INTERRUPTED = 130
 # Writing costs time in proportion to all results so far, so it gets at most this share.
 _SHARE_FOR_WRITING = 0.05
 
 
-def plan(filters: Filters) -> tuple[Project, Suite, list[Group]]:
-    project = find_project()
-    suite = load_suite(project.suite)
-    project.check_routine_names(suite.routines)
-    for name in filters.devices:
-        devices.require(name)
-    return project, suite, select(suite, filters)
-
-
 def conduct(
     command: str,
-    project: Project,
+    planned: Plan,
     batches: Generator[list[CaseResult], None, None],
     labels: Sequence[str],
     out: Path,
-    show: Callable[[list[CaseResult]], None],
+    show: Callable[[Run], None],
     *,
     fail_fast: bool = False,
 ) -> None:
     """Collect the batches into `out` as they come, show them, and exit with the verdict."""
-    files.claim_folder(out, files.RUN_FILES, FORMAT, FORMAT_VERSION)
-    run = Run(describe_environment(project), command=command)
+    from gradgauge.reports import files  # Workers import this module, and need no matplotlib.
+
+    claim_folder(out, files.RUN_FILES, FORMAT, FORMAT_VERSION)
+    run = Run(planned.environment(), command=command)
     interrupted, next_write = False, 0.0
     try:
         with termination_as_interrupt(), closing(batches):
             for results in with_progress(batches, labels):
-                run.results += results
+                run.results += [replace(each, flags=planned.flags or None) for each in results]
                 if (start := time.monotonic()) >= next_write:
                     files.write_data(run, out)
                     next_write = start + (time.monotonic() - start) / _SHARE_FOR_WRITING
@@ -63,7 +52,9 @@ def conduct(
 
     if run.results:
         files.write_data(run, out)
-        show(run.results)
+        show(run)
+        for note in planned.notes:
+            console.print(note, style="yellow", soft_wrap=True)
         files.write_page(run, out)
         console.print(f"Report: {out / files.PAGE_NAME}", soft_wrap=True)
     if interrupted:

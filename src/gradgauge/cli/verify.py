@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from gradgauge.cases import Filters, Group, Setting, take_shard
-from gradgauge.cli import options, session
+from gradgauge.cli import options, planning, session
 from gradgauge.cli.output import console
 from gradgauge.declarations.suite import Suite
 from gradgauge.errors import UsageError
@@ -24,7 +24,9 @@ from gradgauge.workers.supervisor import DEFAULT_TIMEOUT, run_groups
 _GROUPS_PER_WORKER = 1000
 
 
+@options.with_selection
 def verify(
+    selection: options.Selection,
     seed: Annotated[
         list[int] | None,
         typer.Option(
@@ -50,17 +52,10 @@ def verify(
     out: options.Out = Path("reports/verify"),
     shard: options.Shard = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT,
-    routine: options.Routines = None,
-    variant: options.Variants = None,
-    workload: options.Workloads = None,
-    dtype: options.Dtypes = None,
-    device: options.Devices = None,
-    threads: options.Threads = None,
 ) -> None:
     """Check accuracy alone, on ordinary and hard inputs."""
-    filters = replace(
-        options.filters(routine, variant, workload, dtype, device, threads), hard=True
-    )
+    filters = selection.filters(hard=True)
+    variant, workload, dtype = filters.variants, filters.workloads, filters.dtypes
     seeds = list(dict.fromkeys(seed or [0]))
     show = partial(print_verification, console, each=bool(workload or case))
     if search is not None and (case or workload or len(seeds) > 1):
@@ -73,14 +68,14 @@ def verify(
         specimen = read_specimen(case)
         variants, dtypes = variant or [specimen.variant], dtype or [specimen.dtype]
         filters = replace(filters, routines=[specimen.routine], variants=variants, dtypes=dtypes)
-        project, suite, groups = session.plan(filters)
-        groups = _one_for_each_routine(groups, WORKLOAD)
+        plan = planning.plan(selection, filters)
+        groups = _one_for_each_routine(plan.groups, WORKLOAD)
         tasks = {0: partial(measure.replay, specimen=specimen, path=str(case))}
     elif search is not None:
         from gradgauge.workers.search import search as hunt  # Hypothesis is slow to import.
 
-        project, suite, groups = session.plan(replace(filters, dtypes=dtype or ["float32"]))
-        groups = _searchable(suite, groups, filters)
+        plan = planning.plan(selection, replace(filters, dtypes=dtype or ["float32"]))
+        groups = _searchable(plan.suite, plan.groups, filters)
         tasks = {
             seeds[0]: partial(
                 hunt, seconds=search / len(groups), seed=seeds[0], folder=out / "cases"
@@ -88,7 +83,8 @@ def verify(
         }
         show = partial(print_search, console)
     else:
-        project, suite, groups = session.plan(filters)
+        plan = planning.plan(selection, filters)
+        groups = plan.groups
         tasks = {each: partial(measure.verify, seed=each) for each in seeds}
 
     groups = take_shard(groups, shard)
@@ -97,8 +93,8 @@ def verify(
         for each in tasks
         for group in groups
     ]
-    batches = _for_each_seed(suite, groups, tasks, timeout)
-    session.conduct("verify", project, batches, labels, out, show, fail_fast=fail_fast)
+    batches = _for_each_seed(plan.suite, groups, tasks, timeout)
+    session.conduct("verify", plan, batches, labels, out, show, fail_fast=fail_fast)
 
 
 def _for_each_seed(

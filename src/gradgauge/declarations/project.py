@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from gradgauge.declarations.thresholds import Thresholds
+from gradgauge.devices import kind_of
 from gradgauge.errors import UsageError, unknown
 
-_KEYS = ("suite", "source", "devices", "thresholds", "routines")
+_KEYS = ("suite", "source", "build", "devices", "thresholds", "routines")
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Project:
     devices: tuple[str, ...] = ("cpu",)
     thresholds: Thresholds = field(default_factory=Thresholds)
     routine_thresholds: dict[str, Thresholds] = field(default_factory=dict)
+    # If each commit must be built with pip: further arguments for it.
+    build: tuple[str, ...] | None = None
 
     def thresholds_for(self, routine: str) -> Thresholds:
         return self.routine_thresholds.get(routine, self.thresholds)
@@ -67,13 +70,24 @@ def _project(root: Path, table: Any) -> Project:
     if not isinstance(devices, list) or not devices or not all(isinstance(d, str) for d in devices):
         raise UsageError(f"[tool.gradgauge] devices must be a list of names; got {devices!r}")
 
+    for name in devices:
+        kind_of(name)
     thresholds = Thresholds().updated(table.get("thresholds", {}), "[tool.gradgauge.thresholds]")
     by_routine = {
         name: thresholds.updated(own, f"[tool.gradgauge.routines.{name}]")
         for name, own in table.get("routines", {}).items()
     }
+    build = table.get("build", False)
+    if not (
+        isinstance(build, bool)
+        or (isinstance(build, list) and all(isinstance(b, str) for b in build))
+    ):
+        raise UsageError(
+            f"[tool.gradgauge] build must be true, false or a list of pip's options; got {build!r}"
+        )
+    arguments = None if build is False else () if build is True else tuple(build)
     suite = (root / table["suite"]).resolve()
-    return Project(suite, root, table["source"], tuple(devices), thresholds, by_routine)
+    return Project(suite, root, table["source"], tuple(devices), thresholds, by_routine, arguments)
 
 
 def _bundled_suite() -> Path:

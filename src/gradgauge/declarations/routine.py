@@ -28,6 +28,13 @@ class Routine:
     workloads: Sequence[Workload]
     # What `verify` runs on. Without any, it takes the quick workloads in every dtype.
     hard: Sequence[HardInputs] = ()
+    # The bytes that one call must read and write, given the inputs and options by name.
+    traffic: Callable[..., int] | None = None
+    # A peer whose own error, four times over, widens the bound. Its NaN excuses nothing.
+    bound_from: str | None = None
+    # The dtypes that `verify` takes unless others are asked for. By default, all.
+    usual_dtypes: tuple[str, ...] = ()
+    note: str = ""  # A caveat that goes with every report.
 
     def __post_init__(self) -> None:
         check_name("routine", self.name)
@@ -111,6 +118,12 @@ class OptimizerRoutine(Routine):
     carrier: str | None = None
     # The variant whose drift, twice over, limits every variant's from 1,000 steps on.
     yardstick: str | None = None
+    # For state that is kept in the tested dtype. The limit is then at least this many of its
+    # roundings, and at least what roundings of the gradients do to the oracle's own path.
+    roundings: float = 0
+    weight_roundings: int = 1  # In each step.
+    # Whether the oracle can load a variant's state, to check one step from it.
+    shares_state: bool = True
     # Further checks of one step. It gets the new weights, and the oracle's with their states.
     judge: Callable[[Evaluation], Iterable[Check]] | None = None
 

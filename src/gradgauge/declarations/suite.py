@@ -25,14 +25,22 @@ class Suite:
     folder: Path
     routines: dict[str, Routine]
 
+    # How a worker makes it again. Declarations hold lambdas, which cannot be pickled.
+    recipe: tuple[Any, ...] = ()
+
     def __reduce__(self) -> tuple[Any, ...]:
-        # Declarations hold lambdas, so a worker loads them again.
-        return load_suite, (self.folder,)
+        return self.recipe
+
+
+def make_importable(folders: tuple[Path, ...]) -> None:
+    """After what is installed, which may be another commit's or hold compiled parts."""
+    sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
 
 
 @cache
-def load_suite(folder: Path) -> Suite:
+def load_suite(folder: Path, sources: tuple[Path, ...] = ()) -> Suite:
     """Every routine that a module in `folder` binds to a name. Modules may import relatively."""
+    make_importable(sources)
     package = f"_gradgauge_suite_{hashlib.sha256(bytes(folder.resolve())).hexdigest()[:8]}"
     spec = ModuleSpec(package, None, is_package=True)
     spec.submodule_search_locations = [str(folder)]
@@ -47,7 +55,7 @@ def load_suite(folder: Path) -> Suite:
                 raise UsageError(f"{folder} declares more than one routine named {value.name!r}")
     if not routines:
         raise UsageError(f"{folder} declares no routine; docs/adding-a-routine.md shows how to")
-    return Suite(folder, routines)
+    return Suite(folder, routines, (load_suite, (folder, sources)))
 
 
 def _import_declarations(package: str, name: str, folder: Path) -> ModuleType:

@@ -9,8 +9,10 @@ from gradgauge.errors import UsageError, unknown
 
 _MEANINGS = {
     "time": (0, 1, "a share between 0 and 1, such as 0.05 for 5%"),
-    "memory": (-1, math.inf, "a number of bytes"),
+    "memory": (-1e-9, math.inf, "a number of bytes"),
     "error": (1, math.inf, "a factor above 1"),
+    "operations": (-1e-9, math.inf, "a share from 0, such as 0.1 for 10%"),
+    "host_syncs": (-1e-9, math.inf, "a count from 0"),
 }
 
 
@@ -19,6 +21,13 @@ class Thresholds:
     time: float = 0.02
     memory: float = 100_000
     error: float = 3.0
+    operations: float = 0.1
+    host_syncs: float = 0
+
+    def allowed_rise(self, metric: str, before: float) -> float:
+        """For the metrics that repeat exactly: memory and the counts."""
+        counts = {"operations": self.operations * before, "host_syncs": self.host_syncs}
+        return counts.get(metric, self.memory)
 
     def updated(self, table: Any, place: str) -> "Thresholds":
         """With the values of a table from pyproject.toml, which `place` names."""

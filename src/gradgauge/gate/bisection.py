@@ -80,7 +80,7 @@ def _shows(middle: Change, end: Change, regression: Regression) -> bool | None:
 def _commits_between(gate: Gate, good: Tree, bad: Tree) -> list[str]:
     """Along the first parents, those that touch the source."""
     assert gate.project.root is not None
-    source = gate.project.root / gate.project.source
+    source = gate.project.root / (gate.project.source if gate.project.build is None else ".")
     try:
         git(source, "merge-base", "--is-ancestor", str(good.commit), str(bad.commit))
     except GitError:

@@ -5,15 +5,17 @@ from dataclasses import dataclass, field
 
 from gradgauge.cases import Setting
 from gradgauge.declarations.thresholds import Thresholds
+from gradgauge.devices import is_timed
 from gradgauge.gate.sequential import Estimate
 from gradgauge.results.records import CaseResult
 
 MEMORY_METRICS = ("peak_memory", "state_memory")
+COUNT_METRICS = ("operations", "host_syncs")
 
 
 @dataclass(frozen=True)
 class Regression:
-    metric: str  # "status", "time", "error" or one of MEMORY_METRICS.
+    metric: str  # "status", "time", "error", "fallbacks", or a memory or count metric.
     base: float | str
     head: float | str
     detail: str = ""
@@ -28,6 +30,7 @@ class Change:
     log_ratios: list[float] = field(default_factory=list)
     base_seconds: list[float] = field(default_factory=list)
     time: Estimate | None = None
+    cost: float = field(default=0.0, compare=False)  # The seconds that its last pair took.
 
     @property
     def key(self) -> tuple[Setting, str]:
@@ -40,6 +43,10 @@ class Change:
     @property
     def comparable(self) -> bool:
         return self.base.measurable and self.head.measurable
+
+    @property
+    def timeable(self) -> bool:
+        return self.comparable and is_timed(self.head.setting.device)
 
     @property
     def note(self) -> str:
@@ -56,7 +63,9 @@ class Change:
         if self._broke():
             found.append(Regression("status", self.base.status, self.head.status, self.head.reason))
         if self.comparable:
-            found += [*self._memory_regressions(), *self._error_regressions()]
+            found += [*self._footprint_regressions(), *self._error_regressions()]
+            if new := sorted(set(self.head.fallbacks or ()) - set(self.base.fallbacks or ())):
+                found.append(Regression("fallbacks", 0, len(new), ", ".join(new)))
         if self.time is not None and self.time.verdict == "slower":
             found.append(Regression("time", 1.0, self.time.ratio))
         return found
@@ -67,11 +76,11 @@ class Change:
             return base != "unavailable"
         return head not in ("ok", base) and (base, head) != ("error", "failed")
 
-    def _memory_regressions(self) -> Iterator[Regression]:
-        for metric in MEMORY_METRICS:
+    def _footprint_regressions(self) -> Iterator[Regression]:
+        for metric in (*MEMORY_METRICS, *COUNT_METRICS):
             if metric in self.base.metrics and metric in self.head.metrics:
                 before, after = (side.metrics[metric].value for side in (self.base, self.head))
-                if after - before > self.thresholds.memory:
+                if after - before > self.thresholds.allowed_rise(metric, before):
                     yield Regression(metric, before, after)
 
     def _error_regressions(self) -> Iterator[Regression]:

@@ -1,8 +1,11 @@
 """Comparing two trees, case by case."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import groupby
+from statistics import fmean
 
 from gradgauge.cases import Group
 from gradgauge.declarations.project import Project
@@ -15,6 +18,8 @@ from gradgauge.gate.survey import survey
 from gradgauge.gate.trees import Tree
 
 _BUDGET_FOR_ONE_ROUTINE, _BUDGET_PER_FURTHER_ROUTINE = 45.0, 22.5
+# The first so many rounds take every unclear case, and then one in so many does.
+_ROUNDS_FOR_ALL = 3
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Gate:
         ]
         self._require_own_code(changes)
         if timed:
-            self._time([change for change in changes if change.comparable], base, head, deadline)
+            self._time([change for change in changes if change.timeable], base, head, deadline)
         return changes
 
     def narrowed_to(self, changes: list[Change]) -> "Gate":
@@ -57,31 +62,47 @@ class Gate:
                 )
 
     def _time(self, changes: list[Change], base: Tree, head: Tree, deadline: float) -> None:
-        unclear, rounds, round_seconds = changes, 0, 0.0
-        while unclear and (not rounds or time.monotonic() + round_seconds < deadline):
-            rounds, start = rounds + 1, time.monotonic()
-            if rounds - 1 in (0, *sequential.LOOKS):
-                self.say(f"Timing {len(unclear)} cases, from pair {rounds}")
-            self._observe(unclear, base, head)
-            round_seconds = (time.monotonic() - start) / len(unclear)
+        unclear, rounds = changes, 0
+        while chosen := self._next_round(unclear, rounds, deadline):
+            if rounds in (0, *sequential.LOOKS):
+                self.say(f"Timing {len(unclear)} cases, from round {rounds + 1}")
+            for _, alike in groupby(chosen, lambda change: change.head.setting.device):
+                self._observe(list(alike), base, head)
+            rounds += 1
             unclear = [
                 change
                 for change in unclear
                 if change.comparable
                 and not sequential.is_settled(change.log_ratios, change.thresholds.time, self.cases)
             ]
-            round_seconds *= len(unclear)
         for change in changes:
             if change.comparable and change.log_ratios:
                 change.time = sequential.estimate(
                     change.log_ratios, change.thresholds.time, self.cases
                 )
 
+    def _next_round(self, unclear: list[Change], rounds: int, deadline: float) -> list[Change]:
+        """The cases that look slower get most of the time, since only they can fail the gate."""
+        if not rounds:
+            return unclear
+        suspects = [
+            change
+            for change in unclear
+            if change.log_ratios and fmean(change.log_ratios) > math.log1p(change.thresholds.time)
+        ]
+        focused = rounds >= _ROUNDS_FOR_ALL and rounds % _ROUNDS_FOR_ALL
+        for chosen in (suspects,) if focused and suspects else (unclear, suspects):
+            if time.monotonic() + sum(change.cost for change in chosen) < deadline:
+                return chosen
+        return []
+
     def _observe(self, changes: list[Change], base: Tree, head: Tree) -> None:
         with fresh_pair(self.suite, base, head, self.timeout) as pair:
             try:
                 for change in changes:
+                    start = time.monotonic()
                     log_ratio, seconds = pair.time(*change.key)
+                    change.cost = time.monotonic() - start
                     change.log_ratios.append(log_ratio)
                     change.base_seconds.append(seconds)
                 pair.prove()

@@ -6,9 +6,12 @@ import os
 import platform
 import random
 import statistics
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from operator import sub
 from typing import Any
 
 import torch
@@ -17,7 +20,7 @@ from gradgauge.cases import Setting
 from gradgauge.declarations.suite import Suite
 from gradgauge.gate.trees import Tree
 from gradgauge.measurements.kinds import open_trial
-from gradgauge.measurements.timing import Timer
+from gradgauge.measurements.timing import Timer, time_once
 from gradgauge.workers.process import Channel, Worker, WorkerLost
 
 # Short turns keep the two sides close in time, and mostly fit between other processes' slices.
@@ -110,14 +113,21 @@ class _Side:
             # Forked workers start with one layout, and would share any bias that it causes.
             self._padding = torch.empty(random.SystemRandom().randrange(1 << 16), dtype=torch.uint8)
             self._setting, self._trial = setting, open_trial(routine, setting)
-        self._timer = Timer(self._trial.prepare(routine.variant(variant)), setting.device)
+        self._timer = Timer(self._trial.prepare(routine.variant(variant)), self._trial.device)
+        self._alone = setting.device == "cpu" and setting.threads == 1
         _pin(cores)
         return self._timer.rough_seconds
 
     def sample(self, calls: int) -> float:
         assert self._timer is not None
-        self._timer.calls = calls
-        return self._timer.sample()
+        self._timer.settle()
+        before, start = _switches(), time.thread_time()
+        seconds = time_once(self._timer.call, self._timer.device, calls)
+        running, (yielded, preempted) = time.thread_time() - start, map(sub, _switches(), before)
+        # Another process's time slice is no cost of the subject's. Its own waiting would be.
+        return (
+            min(running / calls, seconds) if self._alone and preempted and not yielded else seconds
+        )
 
 
 def _serve(suite: Suite, tree: Tree, channel: Channel) -> None:
@@ -138,6 +148,16 @@ def _keep_freed_memory() -> None:
         trim_threshold, most_mappings = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX of malloc.h
         ctypes.CDLL(None).mallopt(trim_threshold, -1)
         ctypes.CDLL(None).mallopt(most_mappings, 0)
+
+
+def _switches() -> tuple[int, int]:
+    """How often this thread has given up its core, and how often it was made to."""
+    if sys.platform != "linux":
+        return 0, 0
+    import resource
+
+    usage = resource.getrusage(resource.RUSAGE_THREAD)
+    return usage.ru_nvcsw, usage.ru_nivcsw
 
 
 def _cores() -> list[int]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
-from scipy import stats
+from scipy import special
 
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
 
@@ -59,4 +59,4 @@ def is_settled(observations: Sequence[float], threshold: float, cases: int) -> b
 
 @cache
 def _critical_value(pairs: int, cases: int) -> float:
-    return float(stats.t.isf(FALSE_ALARM_RATE / (cases * (len(LOOKS) + 1)), pairs - 1))
+    return -float(special.stdtrit(pairs - 1, FALSE_ALARM_RATE / (cases * (len(LOOKS) + 1))))

@@ -1,5 +1,6 @@
 """Memory, error and status of each subject in one tree. They repeat exactly, so once is enough."""
 
+import compileall
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -11,7 +12,7 @@ from gradgauge.gate.trees import Tree
 from gradgauge.measurements.kinds import open_trial
 from gradgauge.results.records import CaseResult
 from gradgauge.workers.job import SHARED_FAILURE, Job
-from gradgauge.workers.measure import check_accuracy, measure_first_call_and_memory
+from gradgauge.workers.measure import check_accuracy, measure_footprint
 from gradgauge.workers.supervisor import run_groups
 
 _IMPORT_FAILURE = "does not import: "
@@ -58,7 +59,9 @@ def _survey_group(job: Job, tree: Tree) -> None:
         trial = open_trial(job.routine, job.setting)
         for variant, result in job.remaining():
             with job.blaming(variant.name):
-                measure_first_call_and_memory(trial.prepare(variant), trial.device, result)
+                measure_footprint(trial.prepare(variant), trial.device, result)
         check_accuracy(job, trial)
         for _, result in job.remaining():
             result.imported = tree.proof()
+        for name in tree.proof():  # Each of the many workers to come would compile it again.
+            compileall.compile_file(tree.folder / name, quiet=2)

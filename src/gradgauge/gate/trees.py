@@ -1,8 +1,10 @@
 """Copies of the measured code at a commit, and keeping a worker to one of them."""
 
 import hashlib
+import os
 import pkgutil
 import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -17,6 +19,18 @@ from gradgauge.errors import UsageError
 from gradgauge.git import GitError, git, resolve
 
 WORKING_TREE = "working tree"
+_HARNESS = {"gradgauge"}
+_NOT_THE_PRODUCT = (
+    "setup",
+    "conftest",
+    "noxfile",
+    "test",
+    "tests",
+    "docs",
+    "examples",
+    "benchmarks",
+    "scripts",
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +40,7 @@ class Tree:
     folder: Path
     # The top-level modules that must come from `folder` or not at all.
     packages: frozenset[str]
+    build_failure: str = ""
 
     def activate(self) -> None:
         """Make this process import the packages from here, whatever is installed."""
@@ -36,6 +51,8 @@ class Tree:
     ) -> ModuleSpec | None:
         if name.partition(".")[0] not in self.packages:
             return None
+        if self.build_failure:
+            raise ImportError(self.build_failure)
         spec = PathFinder.find_spec(name, path or [str(self.folder)])
         if spec is None:  # Or an editable install would supply it from the working tree.
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)
@@ -64,22 +81,53 @@ def exported(project: Project, revision: str | None) -> Iterator[Tree]:
     """The project's source at a revision, or as it is now, in a temporary folder."""
     if project.root is None:
         raise UsageError(
-            "this needs a project in git, with `suite` set under [tool.gradgauge] in its "
-            "pyproject.toml; see docs/gate.md"
+            "this needs a project in git, with a suite. `gradgauge init` sets one up; or give "
+            "--optimizer or --function"
         )
     source = (project.root / project.source).resolve()
     commit = None if revision is None else resolve(source, revision)
     with tempfile.TemporaryDirectory(prefix="gradgauge-") as scratch:
         folder = Path(scratch).resolve() / "tree"
         folder.mkdir()
+        origin = source if project.build is None else project.root
         if commit is None:
-            _copy_working_files(source, folder)
+            _copy_working_files(origin, folder)
         else:
-            _copy_commit(source, commit, folder)
+            _copy_commit(origin, commit, folder)
+        failure = ""
+        if project.build is not None:
+            copy, folder = folder, folder.with_name("built")
+            failure = _build(copy, folder, project.build)
         modules = pkgutil.iter_modules([str(source), str(folder)])
         namespaces = (path.name for path in folder.iterdir() if _is_namespace_package(path))
         packages = frozenset({module.name for module in modules}.union(namespaces))
-        yield Tree(revision or WORKING_TREE, commit, folder, packages)
+        yield Tree(revision or WORKING_TREE, commit, folder, packages - _HARNESS, failure)
+
+
+def packages_in(source: Path, suite: Path | None = None) -> list[str]:
+    """The modules that look like the project's own, packages first."""
+    others = {*_NOT_THE_PRODUCT, suite and suite.name}
+    modules = sorted(pkgutil.iter_modules([str(source)]), key=lambda module: not module.ispkg)
+    return [
+        m.name for m in modules if m.name not in others and not m.name.startswith(("_", "test_"))
+    ]
+
+
+def _build(copy: Path, target: Path, arguments: tuple[str, ...]) -> str:
+    """Why it failed, if it did."""
+    target.mkdir()
+    command = [sys.executable, "-m", "pip", "install", "--no-deps", "--disable-pip-version-check"]
+    finished = subprocess.run(
+        [*command, "--target", str(target), *arguments, str(copy)],
+        env={"SETUPTOOLS_SCM_PRETEND_VERSION": "0"} | os.environ,  # The copy has no git history.
+        capture_output=True,
+        text=True,
+        errors="replace",
+        check=False,
+    )
+    lines = [line.strip() for line in finished.stderr.splitlines() if "error" in line.lower()]
+    causes = [line for line in lines if "subprocess" not in line] or [finished.stderr[-300:]]
+    return f"pip cannot build the project: {causes[0]}" if finished.returncode else ""
 
 
 def _is_namespace_package(path: Path) -> bool:

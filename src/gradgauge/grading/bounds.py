@@ -22,6 +22,8 @@ class Bound:
     relative: float = 0.0
     norm: float = 0.0
     scale: Callable[..., Tensor] | None = None
+    # With `norm`: the limit is at least this many roundings of the result's own dtype.
+    roundings: float = 0.0
 
     def __post_init__(self) -> None:
         if not all(0 <= limit < 1e30 for limit in (self.absolute, self.relative, self.norm)):

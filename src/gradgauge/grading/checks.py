@@ -21,6 +21,8 @@ class Check:
     noise_floor: float = 0.0
     largest_error: float | None = None
     ulps: float | None = None
+    # The largest relative, mean relative and root mean square error, which msprobe grades.
+    msprobe: Sequence[float] | None = None
     # For an optimizer's drift: the error at chosen steps, and the step at which it broke down.
     curve: Sequence[tuple[int, float]] | None = None
     first_not_finite: int | None = None
@@ -31,6 +33,10 @@ class Check:
                 object.__setattr__(
                     self, name, WORST if math.isnan(value) else min(float(value), WORST)
                 )
+
+        if self.msprobe is not None:
+            capped = [WORST if math.isnan(value) else min(value, WORST) for value in self.msprobe]
+            object.__setattr__(self, "msprobe", capped)
 
     @classmethod
     def that(cls, quantity: str, holds: bool, otherwise: str) -> "Check":

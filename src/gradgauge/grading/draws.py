@@ -2,8 +2,9 @@
 
 import math
 
+import numpy as np
 import torch
-from scipy import stats
+from scipy import special
 from torch import Tensor
 
 from gradgauge.grading.checks import Check
@@ -42,10 +43,11 @@ def grade_draws(draws: Tensor, probabilities: Tensor) -> list[Check]:
 def _uniformity(quantity: str, draws: Tensor, probabilities: Tensor) -> Check:
     """A Kolmogorov-Smirnov test of each draw's random place in its class's stretch of the CDF."""
     # Not from torch's generator, where it might repeat the sampler's own numbers.
-    jitter = torch.from_numpy(stats.uniform.rvs(size=draws.shape, random_state=20_180_223))
+    jitter = torch.from_numpy(np.random.RandomState(20_180_223).random_sample(draws.shape))
     places = probabilities.cumsum(1).gather(1, draws) - jitter * probabilities.gather(1, draws)
-    distance = stats.kstest(places.flatten().numpy(), "uniform", method="asymp").statistic
-    limit = stats.kstwobign.isf(FALSE_ALARM_RATE) / math.sqrt(draws.numel())
+    gaps = np.sort(places.numpy(), axis=None) - np.arange(draws.numel()) / draws.numel()
+    distance = float(max(gaps.max(), 1 / draws.numel() - gaps.min()))
+    limit = special.kolmogi(FALSE_ALARM_RATE) / math.sqrt(draws.numel())
     detail = (
         f"the CDF of {draws.numel():,} draws is off by {distance:.3g}; chance allows {limit:.3g}"
     )
@@ -56,8 +58,8 @@ def _class_counts(draws: Tensor, probabilities: Tensor) -> Check:
     """Each class's count against a binomial, which is conservative where the rows differ."""
     total, shares = draws.numel(), probabilities.mean(0).clamp_max(1).numpy()
     counts = draws.flatten().bincount(minlength=len(shares)).numpy()
-    tails = stats.binom.cdf(counts, total, shares).clip(
-        max=stats.binom.sf(counts - 1, total, shares)
+    tails = np.minimum(
+        special.bdtr(counts, total, shares), special.bdtrc(counts - 1, total, shares)
     )
     worst = int(tails.argmin())
     surprise = -math.log(max(tails[worst], 1e-300))

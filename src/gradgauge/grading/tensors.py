@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from gradgauge.grading.bounds import HALF_DTYPES, Bound, precision, rounding, unit_roundoff
 from gradgauge.grading.checks import Check
+from gradgauge.grading.msprobe import ErrorSums
 
 # Under a bound on the norm, smaller elements count their units in the last place as if this large.
 _SMALLEST_COUNTED = 1e-5
@@ -29,7 +30,7 @@ def grade(
     factor = precision(got.dtype)
     slack = rounding(magnitude, got.dtype) if got.dtype in HALF_DTYPES else 0 * magnitude
     if bound.norm:
-        limit = bound.norm * factor * l2(magnitude)
+        limit = max(bound.norm * factor, bound.roundings * unit_roundoff(got.dtype)) * l2(magnitude)
         return grade_by_norm(quantity, [Piece("", got, want, slack)], limit, l2(magnitude))
 
     allowed = (bound.relative * magnitude).clamp_min(bound.absolute * torch.as_tensor(scale))
@@ -38,6 +39,8 @@ def grade(
     shares = (distance / allowed).masked_fill_(distance == 0, 0).nan_to_num_(math.inf, math.inf)
     if not shares.numel():
         return Check(quantity, 0.0, error=0.0)
+    sums = ErrorSums()
+    sums.add(distance, magnitude)
     return Check(
         quantity,
         float(shares.max()),
@@ -47,6 +50,7 @@ def grade(
         noise_floor=unit_roundoff(got.dtype),
         largest_error=float(distance.max()),
         ulps=_ulps(distance, magnitude.maximum(allowed), got.dtype),
+        msprobe=sums.figures(l2(distance)),
     )
 
 
@@ -66,7 +70,7 @@ def grade_by_norm(quantity: str, pieces: Iterable[Piece], limit: float, size: fl
     The reported error is the whole of it, relative to `size`.
     """
     error = excess = slack = largest = ulps = floor = 0.0
-    worst, detail = (-1.0, -1.0), ""
+    worst, detail, sums = (-1.0, -1.0), "", ErrorSums()
     for piece in pieces:
         if not piece.got.numel():
             continue
@@ -77,6 +81,7 @@ def grade_by_norm(quantity: str, pieces: Iterable[Piece], limit: float, size: fl
         peaks = float(beyond.max()), float(distance.max())
         largest = max(largest, peaks[1])
         magnitude = piece.want.abs().nan_to_num_(0, 0, 0)
+        sums.add(distance, magnitude)
         magnitude.clamp_min_(_SMALLEST_COUNTED * float(magnitude.max()))
         ulps = max(ulps, _ulps(distance, magnitude, piece.got.dtype))
         floor = unit_roundoff(piece.got.dtype)
@@ -91,6 +96,7 @@ def grade_by_norm(quantity: str, pieces: Iterable[Piece], limit: float, size: fl
         noise_floor=floor,
         largest_error=largest,
         ulps=ulps,
+        msprobe=sums.figures(error),
     )
 
 

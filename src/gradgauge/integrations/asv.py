@@ -8,10 +8,12 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch._dynamo  # noqa: F401  Every optimizer imports it; here the fork server does, once.
+import numba  # noqa: F401  Here the fork server imports these, once for all benchmarks.
+import torch._dynamo  # noqa: F401
 
 from gradgauge import devices
 from gradgauge.cases import Setting, declared_combinations, take_shard, thread_count
@@ -20,13 +22,14 @@ from gradgauge.declarations.routine import OptimizerRoutine, Routine
 from gradgauge.declarations.suite import load_suite
 from gradgauge.declarations.variant import Variant
 from gradgauge.declarations.workload import Workload
-from gradgauge.errors import Unavailable
-from gradgauge.measurements import memory, timing
+from gradgauge.errors import Unavailable, UsageError
+from gradgauge.measurements import memory, timing, tracing
 from gradgauge.measurements.kinds import open_trial, series_version
 from gradgauge.measurements.trial import Call, Trial
 from gradgauge.results.records import case_error, noise_floor
 
 _TIMEOUT_SECONDS = 300
+_COUNTS = ("operations", "host_syncs")
 
 
 def asv_benchmarks(folder: str | Path) -> dict[str, Callable[..., Any]]:
@@ -43,16 +46,26 @@ def asv_benchmarks(folder: str | Path) -> dict[str, Callable[..., Any]]:
         if workload.tier != "large"
         for metric in _METRICS
         if metric != "state_memory" or isinstance(routine, OptimizerRoutine)
+        if metric not in _COUNTS or workload.tier == "quick"
+        if any(_is_tracked(metric, device) for device in tracked)
     ]
     return {f"track_{index}": benchmark for index, benchmark in enumerate(benchmarks)}
 
 
 def selectors(folder: str | Path, device: str, shard: str) -> list[str]:
     """Patterns for `asv run --bench` that choose one runner's share of the benchmarks."""
-    names = [vars(benchmark)["benchmark_name"] for benchmark in asv_benchmarks(folder).values()]
+    every = map(vars, asv_benchmarks(folder).values())
+    names = [each["benchmark_name"] for each in every if device in each["params"][2]]
+    if not names:
+        raise UsageError(f"asv tracks no device {device!r}; add it to [tool.gradgauge] devices")
     return [
         f"^{re.escape(name)}\\(.*{re.escape(repr(device))}" for name in take_shard(names, shard)
     ]
+
+
+def _is_tracked(metric: str, device: str) -> bool:
+    """Counts mean nothing on the CPU, and on the stand-in nothing else does."""
+    return device != "cpu" if metric in _COUNTS else devices.is_timed(device)
 
 
 def _benchmark(
@@ -62,7 +75,6 @@ def _benchmark(
 
     def track(variant: str, dtype: str, device: str, threads: str) -> Any:
         setting = Setting(routine.name, workload.name, dtype, device, thread_count(threads))
-        devices.require(device)
         try:
             return take(open_trial(routine, setting), routine.variant(variant))
         except Unavailable:
@@ -70,10 +82,12 @@ def _benchmark(
 
     subjects = [variant.name for variant in routine.variants if variant.role == "subject"]
     wanted = declared_combinations(workload)
-    if metric != "time":
+    if metric in _COUNTS:
+        wanted = wanted[:1]
+    elif metric != "time":
         wanted = [(dtype, threads) for dtype, threads in wanted if threads == "1"]
     dtypes, threads = (list(dict.fromkeys(axis)) for axis in zip(*wanted, strict=True))
-    params = [subjects, dtypes, list(tracked), threads]
+    params = [subjects, dtypes, [name for name in tracked if _is_tracked(metric, name)], threads]
     vars(track).update(
         benchmark_name=f"{routine.name}.{workload.name}.track_{metric}",
         pretty_source=f"gradgauge run --routine {routine.name} --workload {workload.name}",
@@ -83,7 +97,8 @@ def _benchmark(
             (variant, dtype, device, count)
             for variant, dtype, device, count in itertools.product(*params)
             if (dtype, count) not in wanted
-            or (device != "cpu" and (count != "1" or routine.variant(variant).cpu_only))
+            or (device != "cpu" and count != "1")
+            or not routine.variant(variant).runs(workload, dtype, device)
         ],
         unit=unit,
         version=series_version(routine, workload, metric),
@@ -115,6 +130,10 @@ def _state_memory(trial: Trial[Routine], variant: Variant) -> int:
     return memory.state_bytes(state())
 
 
+def _count(name: str, trial: Trial[Routine], variant: Variant) -> int:
+    return int(getattr(tracing.trace(_warm_call(trial, variant).run, trial.device), name))
+
+
 def _error(trial: Trial[Routine], variant: Variant) -> float:
     trial.consult_oracle()
     checks = trial.check(variant)
@@ -127,4 +146,6 @@ _METRICS: dict[str, tuple[Callable[[Trial[Routine], Variant], Any], str]] = {
     "peak_memory": (_peak_memory, "bytes"),
     "state_memory": (_state_memory, "bytes"),
     "error": (_error, "relative"),
+    "operations": (partial(_count, "operations"), "count"),
+    "host_syncs": (partial(_count, "host_syncs"), "count"),
 }

@@ -12,13 +12,14 @@ import torch
 
 from gradgauge import devices
 from gradgauge.cases import Filters, Group, select
+from gradgauge.declarations.project import find_project
 from gradgauge.declarations.routine import Routine
 from gradgauge.declarations.suite import load_suite
 from gradgauge.errors import Unavailable, UsageError
 from gradgauge.measurements import timing
 from gradgauge.measurements.kinds import open_trial, series_version
 from gradgauge.results.records import CaseResult
-from gradgauge.workers.measure import measure_first_call_and_memory
+from gradgauge.workers.measure import measure_footprint
 
 _FILTERS = ("routine", "variant", "workload", "dtype", "device", "threads")
 
@@ -40,9 +41,12 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         return
     filters = Filters(*map(metafunc.config.getoption, (*_FILTERS, "quick")))
     try:
-        suite = load_suite(metafunc.definition.path.parent)
+        project = find_project(folder := metafunc.definition.path.parent)
+        suite = load_suite(folder, (project.root / project.source,) if project.root else ())
         for device in filters.devices:
-            devices.require(device)
+            if not devices.is_timed(device):
+                raise UsageError(f"{device} records no times; use `gradgauge run` or `verify`")
+            devices.open_device(device)
         groups = select(suite, filters)
     except UsageError as error:
         pytest.fail(str(error), pytrace=False)
@@ -86,11 +90,12 @@ def _benchmark_case(
     benchmark: Any, routine: Routine, group: Group, result: CaseResult, budget: timing.Budget
 ) -> None:
     trial, variant = open_trial(routine, group.setting), routine.variant(result.variant)
-    measure_first_call_and_memory(trial.prepare(variant), trial.device, result)
+    measure_footprint(trial.prepare(variant), trial.device, result)
     if variant.role != "reference":
         trial.consult_oracle()
-        result.judge(trial.check(variant))
+        result.judge(trial.verdict(variant))
         trial.forget_oracle()
+    model = trial.device.description().get("model", "")
     benchmark.group = str(group.setting)
     benchmark.extra_info.update(
         asdict(group.setting),
@@ -98,6 +103,8 @@ def _benchmark_case(
         role=variant.role,
         status=result.status,
         reason=result.reason,
+        fallbacks=result.fallbacks,
+        environment=f"torch {torch.__version__} {model}".strip(),
         versions={
             name: series_version(routine, trial.workload, name) for name in ("time", "error")
         },
@@ -108,7 +115,7 @@ def _benchmark_case(
 
     def run_and_wait() -> None:
         timer.call.run()
-        devices.synchronize(trial.device)
+        trial.device.synchronize()
 
     benchmark.pedantic(
         run_and_wait,

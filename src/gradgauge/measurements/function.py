@@ -51,12 +51,12 @@ class FunctionTrial(Trial[FunctionRoutine]):
 
     def _for_variant(self, inputs: Inputs) -> Inputs:
         shown = {name: value for name, value in inputs.items() if name not in self.routine.hidden}
-        return copy_inputs(shown, self.dtype, self.device)
+        return copy_inputs(shown, self.dtype, self.device.place)
 
     def _evaluate(
         self, function: Function, inputs: Inputs, upstream: Tensor | None = None
     ) -> Outputs:
-        upstream = None if upstream is None else upstream.to(self.dtype).to(self.device)
+        upstream = None if upstream is None else upstream.to(self.dtype).to(self.device.place)
         return _on_host(self._bind(function, self._for_variant(inputs), upstream)())
 
     def _bind(
@@ -101,7 +101,7 @@ class FunctionTrial(Trial[FunctionRoutine]):
             if isinstance(tensor, Tensor)
             and (
                 (tensor.is_floating_point() and tensor.dtype != self.dtype)
-                or tensor.device.type != torch.device(self.device).type
+                or tensor.device.type != torch.device(self.device.place).type
             )
         ]
         return Check.that("dtype and device", not wrong, "; ".join(wrong))

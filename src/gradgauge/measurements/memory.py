@@ -9,14 +9,14 @@ from torch._C._profiler import _EventType
 from torch.autograd.profiler import profile
 from torch.utils._pytree import tree_leaves
 
-from gradgauge import devices
+from gradgauge.devices.base import Accelerator, Device
 from gradgauge.measurements.trial import Call
 
 
-def peak_bytes(call: Call, device: str) -> int:
+def peak_bytes(call: Call, device: Device) -> int:
     """The most that one run holds at once, its result included. The call must be warm."""
-    if device != "cpu":
-        return _allocator_peak(call, device)
+    if isinstance(device, Accelerator):
+        return device.allocator_peak(call.run)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or every profile prints two lines.
     with profile(use_kineto=True, profile_memory=True) as session:
         call.run()
@@ -45,13 +45,3 @@ def _allocations(events: Iterable[Any]) -> Iterator[Any]:
         if event.tag == _EventType.Allocation:
             yield event
         yield from _allocations(event.children)
-
-
-def _allocator_peak(call: Call, device: str) -> int:
-    backend = torch.get_device_module(device)
-    devices.synchronize(device)
-    backend.reset_peak_memory_stats(device)
-    before = backend.memory_allocated(device)
-    call.run()
-    devices.synchronize(device)
-    return int(backend.max_memory_allocated(device) - before)

@@ -1,10 +1,13 @@
 """Trials of an optimizer. It is judged on its update: the weights' size hides a wrong step."""
 
+import math
+from dataclasses import replace
+
 import torch
 
 from gradgauge.declarations.routine import OptimizerRoutine
 from gradgauge.declarations.variant import Variant
-from gradgauge.grading.bounds import precision
+from gradgauge.grading.bounds import precision, unit_roundoff
 from gradgauge.grading.checks import Check, worst_of_each
 from gradgauge.grading.tensors import identical
 from gradgauge.measurements import trajectory
@@ -13,6 +16,7 @@ from gradgauge.measurements.stepping import Factory, Stepper, step_count
 from gradgauge.measurements.trial import Call, Trial
 
 _STEPS_AFTER_RESUMING = 3
+_TIMES_THE_JITTER = 4
 
 
 class OptimizerTrial(Trial[OptimizerRoutine]):
@@ -34,7 +38,19 @@ class OptimizerTrial(Trial[OptimizerRoutine]):
         oracle = Stepper(self.routine.oracle, self.inputs, self.options, torch.float64, "cpu")
         steps = step_count(self.inputs)
         stops = trajectory.checkpoints(steps) if "history" in self.inputs else [steps]
-        self._path = trajectory.follow(oracle, stops, self.dtype, self.routine.carrier)
+        self._path = trajectory.follow(
+            oracle, stops, self.dtype, self.routine.carrier, self.routine.weight_roundings
+        )
+        if self.routine.roundings:
+            jitter = self.routine.roundings / _TIMES_THE_JITTER * unit_roundoff(self.dtype)
+            oracle = Stepper(
+                self.routine.oracle, self.inputs, self.options, torch.float64, "cpu", jitter
+            )
+            for stop, waypoint in self._path.items():
+                while oracle.taken < stop:
+                    oracle.step()
+                blur = _TIMES_THE_JITTER * waypoint.distance(oracle.weights)
+                self._path[stop] = replace(waypoint, blur=blur if math.isfinite(blur) else 0.0)
 
     def forget_oracle(self) -> None:
         self._path = self._yardstick_drift = None
@@ -56,8 +72,8 @@ class OptimizerTrial(Trial[OptimizerRoutine]):
         twin = None
         for step in range(1, steps + 1):
             if step == max(steps - _STEPS_AFTER_RESUMING, 1) + 1:
-                twin = stepper.resumed(factory, self.dtype, self.device)
-            if step in self._path or steps <= _STEPS_AFTER_RESUMING:
+                twin = stepper.resumed(factory, self.dtype, self.device.place)
+            if self.routine.shares_state and (step in self._path or steps <= _STEPS_AFTER_RESUMING):
                 checks += check_one_step(self.routine, stepper, self.options, self.dtype)
             else:
                 stepper.step()
@@ -73,10 +89,11 @@ class OptimizerTrial(Trial[OptimizerRoutine]):
 
     @property
     def _tolerance(self) -> float:
-        return self.routine.tolerance * precision(self.dtype)
+        rounded = self.routine.roundings * unit_roundoff(self.dtype)
+        return max(self.routine.tolerance * precision(self.dtype), rounded)
 
     def _start(self, factory: Factory) -> Stepper:
-        return Stepper(factory, self.inputs, self.options, self.dtype, self.device)
+        return Stepper(factory, self.inputs, self.options, self.dtype, self.device.place)
 
     def _yardstick(self) -> dict[int, float]:
         """The drift of the variant that sets the limit for long runs, where it can run."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
 from gradgauge.declarations.workload import Inputs
 from gradgauge.grading.bounds import compute_dtype, rounding
@@ -31,11 +32,14 @@ class Stepper:
         options: Mapping[str, Any],
         dtype: torch.dtype,
         device: str,
+        jitter: float = 0.0,
     ) -> None:
-        self._inputs, self._options = inputs, options
+        """Each gradient is moved at random by up to the share `jitter`."""
+        self._inputs, self._options, self._jitter = inputs, options, jitter
+        self._chance = torch.Generator().manual_seed(0)
         self.params = [copy_to(w, dtype, device).requires_grad_() for w in inputs["weights"]]
         self.optimizer = factory(self.params, **options)
-        self._base_rates = [group.get("lr", 0.0) for group in self.optimizer.param_groups]
+        self._base_rates = [group.get("lr") for group in self.optimizer.param_groups]
         self.taken = 0
 
     @property
@@ -52,9 +56,13 @@ class Stepper:
                 param.grad = torch.empty_like(param)
             # In place, because optimizers that pack their gradients would miss a new tensor.
             param.grad.copy_(grad)
+            if self._jitter:
+                reach = 1 - self._jitter, 1 + self._jitter
+                param.grad *= torch.empty_like(param).uniform_(*reach, generator=self._chance)
         if "lr_factors" in self._inputs:
             for group, rate in zip(self.optimizer.param_groups, self._base_rates, strict=True):
-                group["lr"] = rate * float(self._inputs["lr_factors"][self.taken])
+                if rate is not None:
+                    group["lr"] = rate * float(self._inputs["lr_factors"][self.taken])
 
     def step(self) -> None:
         self.feed()
@@ -68,14 +76,14 @@ class Stepper:
             return (grad.roll(step) if step else grad for grad in inputs["grads"])
         skipped = inputs["skipped"][step].tolist() if "skipped" in inputs else None
         return (
-            None if skipped and skipped[index] else history[step]
+            None if skipped and skipped[index] else history[step].reshape(self.params[index].shape)
             for index, history in enumerate(inputs["history"])
         )
 
     def resumed(self, factory: Factory, dtype: torch.dtype, device: str) -> "Stepper":
         """Another optimizer that goes on from here, by way of a saved file."""
         file = io.BytesIO()
-        torch.save(self.optimizer.state_dict(), file)
+        torch.save(tree_map_only(Tensor, Tensor.cpu, self.optimizer.state_dict()), file)
         file.seek(0)
         saved = torch.load(file, map_location="cpu", weights_only=False)  # We just wrote it.
         twin = Stepper(
@@ -89,14 +97,17 @@ class Stepper:
 class Allowance:
     """What the rounding of the weights may add up to, along the oracle's path."""
 
-    def __init__(self, oracle: Stepper, dtype: torch.dtype, carrier: str | None) -> None:
-        self._oracle, self._dtype, self._carrier = oracle, dtype, carrier
+    def __init__(
+        self, oracle: Stepper, dtype: torch.dtype, carrier: str | None, writes: int
+    ) -> None:
+        """A step may round each weight `writes` times."""
+        self._oracle, self._dtype, self._carrier, self._writes = oracle, dtype, carrier, writes
         self._totals = [torch.zeros_like(weight) for weight in oracle.weights]
 
     def add_step(self) -> None:
         for total, weight, carrier in self._each():
             if carrier is None:
-                total += rounding(weight.abs().add_(total), self._dtype)
+                total.add_(rounding(weight.abs().add_(total), self._dtype), alpha=self._writes)
             else:
                 total += rounding(carrier, compute_dtype(self._dtype))
 

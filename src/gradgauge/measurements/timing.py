@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
-from scipy import stats
+from scipy import special
 
-from gradgauge import devices
+from gradgauge.devices import Device
 from gradgauge.measurements.trial import Call
 
 # Short calls are batched to about this long, so that the clock and the device's queue vanish.
@@ -39,7 +39,7 @@ class Timer:
     """Takes samples of one call: seconds for each run."""
 
     call: Call
-    device: str
+    device: Device
     samples: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -57,7 +57,7 @@ class Timer:
         self.call.refresh()
         if self.rough_seconds < _WARM_UP_BELOW_SECONDS:
             self.call.run()
-        devices.synchronize(self.device)
+        self.device.synchronize()
 
     def sample(self) -> float:
         self.settle()
@@ -69,16 +69,16 @@ class Timer:
         return max(budget.fewest, min(budget.most, affordable))
 
 
-def time_once(call: Call, device: str, calls: int = 1) -> float:
+def time_once(call: Call, device: Device, calls: int = 1) -> float:
     """Seconds for each of `calls` runs, with the device idle before and after."""
     run, collecting = call.run, gc.isenabled()
     gc.disable()
     try:
-        devices.synchronize(device)
+        device.synchronize()
         start = time.perf_counter()
         for _ in range(calls):
             run()
-        devices.synchronize(device)
+        device.synchronize()
         return (time.perf_counter() - start) / calls
     finally:
         if collecting:
@@ -109,5 +109,6 @@ def sample_in_turns(
 def median_interval(samples: list[float]) -> tuple[float, float, float]:
     """The median, and the samples that enclose it with 95% confidence."""
     ordered = sorted(samples)
-    outside = max(int(stats.binom.ppf(0.025, len(ordered), 0.5)) - 1, 0)
+    tails = special.bdtr(range(len(ordered)), len(ordered), 0.5)
+    outside = max(int((tails < 0.025).sum()) - 1, 0)
     return statistics.median(ordered), ordered[outside], ordered[-1 - outside]

@@ -27,6 +27,8 @@ class Waypoint:
     # The sum of the norms of the steps so far.
     travelled: float
     steps: int
+    # How far roundings of the gradients move the oracle itself, as where a sign can flip.
+    blur: float = 0.0
 
     def grade(
         self, quantity: str, weights: list[Tensor], tolerance: float, least: float = 0.0
@@ -37,7 +39,7 @@ class Waypoint:
             for index, tensors in enumerate(zip(weights, self.weights, self.slack, strict=True))
         )
         return grade_by_norm(
-            quantity, pieces, max(tolerance * self.travelled, least), self.travelled
+            quantity, pieces, max(tolerance * self.travelled, least, self.blur), self.travelled
         )
 
     def distance(self, weights: list[Tensor]) -> float:
@@ -58,9 +60,14 @@ def checkpoints(steps: int) -> list[int]:
 
 
 def follow(
-    oracle: Stepper, stops: list[int], dtype: torch.dtype, carrier: str | None
+    oracle: Stepper, stops: list[int], dtype: torch.dtype, carrier: str | None, writes: int = 1
 ) -> dict[int, Waypoint]:
-    allowance, path, travelled, first = Allowance(oracle, dtype, carrier), {}, 0.0, oracle.taken
+    allowance, path, travelled, first = (
+        Allowance(oracle, dtype, carrier, writes),
+        {},
+        0.0,
+        oracle.taken,
+    )
     while oracle.taken < stops[-1]:
         before = [weight.clone() for weight in oracle.weights]
         oracle.step()
@@ -86,13 +93,14 @@ class Drift:
 
     def observe(self, step: int, weights: list[Tensor]) -> bool:
         """False once a weight is not finite where the oracle's still is, or will be."""
+        weights = [weight.cpu() for weight in weights]
         if not all(bool(weight.isfinite().all()) for weight in weights):
             ahead = self._path[min(stop for stop in self._path if stop >= step)]
             if not math.isfinite(ahead.distance(weights)):
                 self._breakdown = step, weights
                 return False
         if step in self._path:
-            self._seen[step] = [weight.cpu().clone() for weight in weights]
+            self._seen[step] = [weight.clone() for weight in weights]
         return True
 
     def verdict(self, yardstick: dict[int, float]) -> Check:
@@ -116,7 +124,7 @@ class Drift:
         if max(self._path) < LONG_RUN:
             return waypoint.grade("drift", weights, self._tolerance)
         # Over a long run the rounding of the state adds up too, as it does for the yardstick.
-        check = waypoint.grade("drift", weights, _MOST_DRIFT)
+        check = waypoint.grade("drift", weights, max(_MOST_DRIFT, self._tolerance))
         if step < LONG_RUN or step not in yardstick:
             return check
         limit = _TIMES_THE_YARDSTICK * max(yardstick[step], waypoint.rounding_drift)

@@ -1,7 +1,7 @@
 """A calibration in the terminal."""
 
 from rich.console import Console
-from scipy import stats
+from scipy import special
 
 from gradgauge.gate.calibration import SLOWDOWNS, Calibration
 from gradgauge.reports.terminal import plain_table
@@ -26,9 +26,8 @@ def print_calibration(console: Console, found: Calibration) -> None:
         "The shares come from replaying the gate's test on the noise that was measured.\n"
     )
 
-    at_most = (
-        stats.binomtest(found.false_alarms, found.runs, alternative="less").proportion_ci().high
-    )
+    failed, runs = found.false_alarms, found.runs
+    at_most = 1.0 if failed == runs else special.bdtri(failed, runs, 0.05)
     console.print(
         f"Unchanged code failed the gate in {found.false_alarms} of {found.runs} runs, which "
         f"puts the rate below {at_most:.0%} with 95% confidence; more --seconds narrow that. "

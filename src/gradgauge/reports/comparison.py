@@ -1,6 +1,5 @@
 """A comparison as a terminal table, Markdown, JSON and JUnit XML."""
 
-import re
 import statistics
 from collections import Counter
 from pathlib import Path
@@ -10,8 +9,9 @@ from rich.console import Console
 from rich.text import Text
 
 from gradgauge.gate import record
-from gradgauge.gate.changes import Change, Regression
+from gradgauge.gate.changes import COUNT_METRICS, Change, Regression
 from gradgauge.reports import figures
+from gradgauge.reports.markdown import literal
 from gradgauge.reports.summary import setting_label
 from gradgauge.reports.terminal import plain_table
 from gradgauge.results.store import write_atomically
@@ -55,6 +55,10 @@ def describe(regression: Regression) -> str:
         return f"was {base}, now {head}: {regression.detail}"
     if regression.metric == "time":
         return f"{head - 1:.1%} slower"
+    if regression.metric == "fallbacks":
+        return f"new operations without a kernel on the device: {regression.detail}"
+    if regression.metric in COUNT_METRICS:
+        return f"{regression.metric.replace('_', ' ')} rose from {base:g} to {head:g}"
     if regression.metric == "error":
         before, after = figures.error(base), figures.error(head)
         return f"error ({regression.detail}) rose from {before} to {after}"
@@ -89,6 +93,10 @@ def _cells(change: Change) -> list[str]:
             interval,
             time.verdict,
         ]
+    elif counts := [
+        change.head.metrics[m].value for m in COUNT_METRICS if m in change.head.metrics
+    ]:
+        cells[-1] = "{:g} ops, {:g} syncs".format(*counts)
     for metric, wording in (("peak_memory", figures.size), ("error", figures.error)):
         sides = (side.metrics.get(metric) for side in (change.base, change.head))
         cells.append(
@@ -100,31 +108,25 @@ def _cells(change: Change) -> list[str]:
 def _markdown(comparison: record.Comparison) -> str:
     changes, title = comparison.changes, f"{comparison.head} against {comparison.base}"
     lines = [
-        f"### gradgauge: {_literal(title)}",
+        f"### gradgauge: {literal(title)}",
         "",
         conclusion(changes),
+        *map(literal, comparison.environments[0].get("notes", ())),
         "",
     ]
     lines += [
-        f"- **{_literal(change.name)}**: {_literal(describe(regression))}"
+        f"- **{literal(change.name)}**: {literal(describe(regression))}"
         for change in changes
         for regression in change.regressions()
     ]
     lines += [
-        f"- {_literal(change.name)}: {_literal(change.note)}" for change in changes if change.note
+        f"- {literal(change.name)}: {literal(change.note)}" for change in changes if change.note
     ]
     rows = [("case", *_HEADINGS), ("---", *["--:"] * len(_HEADINGS))]
-    rows += [(_literal(change.name), *_cells(change)) for change in changes]
+    rows += [(literal(change.name), *_cells(change)) for change in changes]
     table = [f"| {' | '.join(row)} |" for row in rows]
     return "\n".join(
         [*lines, "", "<details><summary>All cases</summary>", "", *table, "", "</details>", ""]
-    )
-
-
-def _literal(text: str) -> str:
-    """Text that Markdown shows as it is."""
-    return re.sub(
-        r"[\\`*_\[\]<>|&$@#~!]", lambda match: f"&#{ord(match[0])};", " ".join(text.split())
     )
 
 
@@ -138,7 +140,7 @@ def _junit(changes: list[Change]) -> str:
             ElementTree.SubElement(
                 case, "failure", message=_xml_text("; ".join(map(describe, regressions)))
             )
-        elif change.time is None or change.time.verdict == "inconclusive":
+        elif not change.comparable or (change.time and change.time.verdict == "inconclusive"):
             ElementTree.SubElement(
                 case, "skipped", message=_xml_text(change.note or "inconclusive")
             )

@@ -17,7 +17,7 @@ def size(value: float) -> str:
 
 
 def error(value: float | None) -> str:
-    if value is None:
+    if value is None or math.isnan(value):
         return ""
     if value >= WORST:
         return "unbounded"
@@ -32,6 +32,17 @@ def times(value: float) -> str:
     return (
         f"{value:.2f}x" if value < 9.995 else f"{value:.1f}x" if value < 99.95 else f"{value:,.0f}x"
     )
+
+
+def in_unit(value: float, unit: str) -> str:
+    wording = {"s": seconds, "bytes": size, "relative": error}.get(unit, "{:.4g}".format)
+    return wording(value) if value else "0"
+
+
+def metric_name(metric: str, unit: str) -> str:
+    if metric == "tracked":  # Another project's own figure.
+        return unit or "value"
+    return "relative error" if metric == "error" else metric.replace("_", " ")
 
 
 def _scaled(value: float, units: tuple[tuple[float, str], ...]) -> str:

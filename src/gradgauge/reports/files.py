@@ -1,42 +1,25 @@
 """The files that a run leaves in its folder."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
 import pandas as pd
 
-from gradgauge.errors import UsageError
-from gradgauge.reports import figures, findings, summary
+from gradgauge.reports import figures, findings, sides, summary
 from gradgauge.reports.accuracy_charts import drift_chart, regime_chart
 from gradgauge.reports.charts import routine_chart
 from gradgauge.results import store
 from gradgauge.results.records import CaseResult
-from gradgauge.results.table import to_table
+from gradgauge.results.rows import rows_of, to_table
 
 TABLE_NAME, PAGE_NAME = "results.csv", "index.html"
+_FORMULA = tuple("=+-@\t\r")
 RUN_FILES = (store.FILE_NAME, TABLE_NAME, PAGE_NAME)
-
-
-def claim_folder(folder: Path, names: Sequence[str], kind: str, version: int) -> None:
-    """Make sure that these files would replace only an earlier report. The first is its JSON."""
-    present = [name for name in names if (folder / name).exists()]
-    if present:
-        try:
-            store.read_document(folder / names[0], kind, version)
-        except UsageError as error:
-            raise UsageError(
-                f"will not replace {folder / present[0]}: {error}. Choose another --out."
-            ) from None
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot make the folder {folder}: {error.strerror}") from None
 
 
 def write_data(run: store.Run, folder: Path) -> None:
     store.write_run(run, folder / store.FILE_NAME)
-    store.write_atomically(folder / TABLE_NAME, to_csv(to_table([run])))
+    store.write_atomically(folder / TABLE_NAME, to_csv(to_table(rows_of(run))))
     (folder / PAGE_NAME).unlink(missing_ok=True)  # It shows the earlier run.
 
 
@@ -51,7 +34,8 @@ def write_page(run: store.Run, folder: Path) -> None:
 def _run_content(run: store.Run) -> dict[str, object]:
     routines = summary.by_routine(run.results)
     charts = {name: routine_chart(groups) for name, groups in routines.items()}
-    return {"routines": routines, "charts": charts}
+    pairings = sides.pairings(to_table(rows_of(run)), [run])
+    return {"routines": routines, "charts": charts, "pairings": pairings, "sides": sides}
 
 
 def _verify_content(run: store.Run) -> dict[str, object]:
@@ -64,11 +48,14 @@ def _verify_content(run: store.Run) -> dict[str, object]:
 
 def to_csv(table: pd.DataFrame) -> str:
     """CSV in which a spreadsheet finds no formula."""
-    defused = table.copy()
-    for name in table.columns:
-        if pd.api.types.is_string_dtype(table[name]):
-            defused[name] = table[name].str.replace(r"^(?=[=+\-@\t\r])", "'", regex=True)
-    return defused.to_csv(index=False, lineterminator="\n")
+    defused = {}
+    for name, column in table.select_dtypes(exclude=["number", "bool"]).items():
+        risky = [
+            text for text in column.unique() if isinstance(text, str) and text.startswith(_FORMULA)
+        ]
+        if risky:
+            defused[str(name)] = column.replace({text: f"'{text}" for text in risky})
+    return table.assign(**defused).to_csv(index=False, lineterminator="\n")
 
 
 def templates() -> jinja2.Environment:

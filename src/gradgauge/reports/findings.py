@@ -20,6 +20,10 @@ class Finding:
         setting = self.example.setting
         return f"{setting.routine}, {self.example.variant}, {setting.dtype}, {setting.workload}"
 
+    def details(self) -> list[str]:
+        others = [name for name in self.regimes if name != self.example.setting.workload]
+        return [f"  {self.example.reason}", *[f"  also in: {', '.join(others)}"] * bool(others)]
+
 
 @dataclass(frozen=True)
 class Grades:
@@ -35,10 +39,11 @@ class Grades:
 
 
 def replay_command(result: CaseResult) -> str:
+    command = ["gradgauge", "verify", *(result.flags or ())]
     if result.specimen:
-        return shlex.join(["gradgauge", "verify", "--case", result.specimen])
+        return shlex.join([*command, "--case", result.specimen])
     setting = result.setting
-    words = ["gradgauge", "verify", "--routine", setting.routine, "--variant", result.variant]
+    words = [*command, "--routine", setting.routine, "--variant", result.variant]
     words += ["--workload", setting.workload, "--dtype", setting.dtype]
     for flag, value, default in (
         ("--device", setting.device, "cpu"),

@@ -1,7 +1,9 @@
 """What all charts share."""
 
 import io
-import zlib
+import itertools
+import re
+import warnings
 from typing import Any
 
 import matplotlib
@@ -17,7 +19,11 @@ _COLOURS = {
     "torch_compile": "#CC79A7",
     "torch_npu": "#000000",
 }
-_OTHER_COLOURS = ("#332288", "#882255", "#117733", "#999933", "#666666", "#AA4499")
+# Paul Tol's muted palette, in the order that other variants turn up.
+_OTHER_COLOURS = itertools.cycle(
+    ("#332288", "#CC6677", "#117733", "#999933", "#882255", "#44AA99", "#AA4499", "#666666")
+)
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f]")
 _SETTINGS: dict[Any, Any] = {
     "font.size": 9,
     "text.parse_math": False,  # A $ in a name is text.
@@ -37,13 +43,17 @@ def chart_style() -> Any:
 
 def colour(variant: str) -> str:
     """The same for a variant on every chart."""
-    other = _OTHER_COLOURS[zlib.crc32(variant.encode()) % len(_OTHER_COLOURS)]
-    return _COLOURS.get(variant, other)
+    if variant not in _COLOURS:
+        _COLOURS[variant] = next(_OTHER_COLOURS)
+    return _COLOURS[variant]
 
 
 def to_svg(figure: Figure) -> str:
     text = io.StringIO()
-    figure.savefig(
-        text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
-    )
-    return text.getvalue()[text.getvalue().index("<svg") :]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the text.
+        figure.savefig(
+            text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        )
+    svg = text.getvalue()
+    return _NOT_XML.sub(" ", svg[svg.index("<svg") :])

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from gradgauge.cases import Setting
+from gradgauge.devices import is_timed
 from gradgauge.reports import figures
 from gradgauge.results.records import CaseResult
 
@@ -19,6 +20,8 @@ class Line:
     peak_memory: str
     state_memory: str
     error: str
+    limit: str
+    counts: str
 
     @property
     def verdict(self) -> str:
@@ -62,6 +65,15 @@ def setting_label(setting: Setting) -> str:
     return ", ".join(parts)
 
 
+def fallback_note(result: CaseResult) -> str:
+    if not result.fallbacks:
+        return ""
+    happened = (
+        "ran on the CPU" if is_timed(result.setting.device) else "not in torch-npu's kernel table"
+    )
+    return f"{happened}: {', '.join(result.fallbacks)}"
+
+
 def tally(results: list[CaseResult]) -> str:
     sentences = []
     for role in ("subject", "peer"):
@@ -91,4 +103,6 @@ def _line(result: CaseResult, peer: CaseResult | None) -> Line:
         shown("peak_memory", figures.size),
         shown("state_memory", figures.size),
         shown("error", figures.error),
+        shown("bandwidth_share", "{:.0%}".format),
+        shown("operations", "{:.0f} ops".format) + shown("host_syncs", ", {:.0f} syncs".format),
     )

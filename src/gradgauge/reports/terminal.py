@@ -8,20 +8,52 @@ from rich.table import Table
 from rich.text import Text
 
 from gradgauge.cases import Setting
-from gradgauge.reports.summary import Line, by_routine, setting_label, tally
+from gradgauge.reports import sides
+from gradgauge.reports.summary import Line, by_routine, fallback_note, setting_label, tally
 from gradgauge.results.records import CaseResult
+from gradgauge.results.rows import rows_of, to_table
+from gradgauge.results.store import Run
+
+_COLUMNS = {
+    "time": "time",
+    "±": "interval",
+    "speed": "speed",
+    "limit": "limit",
+    "first": "first_call",
+    "peak": "peak_memory",
+    "dispatched": "counts",
+    "error": "error",
+}
 
 
-def print_results(console: Console, results: list[CaseResult]) -> None:
+def print_results(console: Console, run: Run) -> None:
+    results = run.results
     for routine, groups in by_routine(results).items():
         console.print(_table(routine, groups))
-    console.print("speed: the fastest peer's time over this one's. ±: the median's 95% interval.\n")
+    console.print(
+        "speed: the fastest peer's time over this one's. ±: the median's 95% interval.\n"
+        "limit: the share of streaming bandwidth. first: the first call, with any compiling.\n"
+    )
+    if len({(result.setting.device, result.setting.threads) for result in results}) > 1:
+        for pairing in sides.pairings(to_table(rows_of(run)), [run]):
+            _print_pairing(console, pairing)
+    print_fallbacks(console, results)
     print_unavailable(console, results)
     for result in results:
         if result.fails_the_run or result.status == "error":
             text = f"{result.status}: {result.setting}, {result.variant}: {result.reason}"
             console.print(text, style="red" if result.fails_the_run else "", soft_wrap=True)
     console.print(tally(results), style="bold")
+
+
+def print_fallbacks(console: Console, results: list[CaseResult]) -> None:
+    notes = (
+        f"{result.setting.routine}, {result.variant}, {result.setting.device}: {note}"
+        for result in results
+        if (note := fallback_note(result))
+    )
+    for text in dict.fromkeys(notes):
+        console.print(text, style="yellow", soft_wrap=True)
 
 
 def print_unavailable(console: Console, results: list[CaseResult]) -> None:
@@ -57,14 +89,31 @@ def status_text(result: CaseResult, word: str) -> Text:
 
 
 def _table(routine: str, groups: dict[Setting, list[Line]]) -> Table:
-    table = plain_table(routine, "case")
-    for heading in ("time", "±", "speed", "peak", "error"):
+    table, every = plain_table(routine, "case"), [x for lines in groups.values() for x in lines]
+    columns = {
+        name: field for name, field in _COLUMNS.items() if any(getattr(x, field) for x in every)
+    }
+    for heading in columns:
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("status", no_wrap=True)
     for setting, lines in groups.items():
         table.add_row(Text(setting_label(setting), "cyan"))
         for line in lines:
             name = Text(f"  {line.result.variant}", "bold" if line.result.role == "subject" else "")
-            cells = (line.time, line.interval, line.speed, line.peak_memory, line.error)
+            cells = (getattr(line, field) for field in columns.values())
             table.add_row(name, *cells, status_text(line.result, line.verdict))
     return table
+
+
+def _print_pairing(console: Console, pairing: sides.Pairing) -> None:
+    title = f"{pairing.first} / {pairing.second}: each side's fastest subject"
+    table = plain_table(title, "case")
+    for heading in sides.HEADINGS:
+        table.add_column(heading, justify="right")
+    for row in pairing.rows[pairing.rows.best].itertuples():
+        table.add_row(f"{row.routine} {row.workload} {row.dtype}", *sides.cells(row))
+    console.print(table)
+    for each in pairing.crossovers:
+        case = ", ".join(filter(None, (each.routine, each.dtype, each.options)))
+        console.print(f"{case}: {each.verdict}", soft_wrap=True)
+    console.print()

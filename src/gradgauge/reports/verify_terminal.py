@@ -7,16 +7,19 @@ from rich.text import Text
 
 from gradgauge.reports import figures, findings
 from gradgauge.reports.summary import tally
-from gradgauge.reports.terminal import plain_table, print_unavailable
+from gradgauge.reports.terminal import plain_table, print_fallbacks, print_unavailable
 from gradgauge.results.records import CaseResult
+from gradgauge.results.store import Run
 
 
-def print_verification(console: Console, results: list[CaseResult], *, each: bool) -> None:
+def print_verification(console: Console, run: Run, *, each: bool) -> None:
     """With `each`, every failed case is shown; otherwise one of a kind, and peers' if gross."""
+    results = run.results
     dtypes = list(dict.fromkeys(result.setting.dtype for result in results))
     _print_grades(console, results, dtypes[0])
     if not each:
         _print_counts(console, results, dtypes)
+    print_fallbacks(console, results)
     print_unavailable(console, results)
     peers = [result for result in results if result.role != "subject"]
     peers = peers if each else findings.notable(peers)
@@ -29,7 +32,8 @@ def print_verification(console: Console, results: list[CaseResult], *, each: boo
     console.print(f"\n{tally(results)}", style="bold")
 
 
-def print_search(console: Console, results: list[CaseResult]) -> None:
+def print_search(console: Console, run: Run) -> None:
+    results = run.results
     table = plain_table("The worst inputs found", "routine", "variant", "dtype")
     for heading in ("inputs tried", "share of bound"):
         table.add_column(heading, justify="right")
@@ -68,7 +72,7 @@ def _print_counts(console: Console, results: list[CaseResult], dtypes: list[str]
     for dtype in dtypes:
         table.add_column(dtype, justify="right")
     keys = [(r.setting.routine, r.variant, r.setting.dtype) for r in results]
-    tried = Counter(keys)
+    tried = Counter(key for key, r in zip(keys, results, strict=True) if r.status != "unavailable")
     passed = Counter(key for key, r in zip(keys, results, strict=True) if r.status == "ok")
     for routine, variant in dict.fromkeys(key[:2] for key in keys):
         counts = ((passed[routine, variant, d], tried[routine, variant, d]) for d in dtypes)
@@ -82,7 +86,6 @@ def _print_counts(console: Console, results: list[CaseResult], dtypes: list[str]
 def _print_finding(console: Console, finding: findings.Finding, style: str) -> None:
     example = finding.example
     console.print(finding.heading, style=style)
-    console.print(f"  {example.reason}", soft_wrap=True)
-    if others := [name for name in finding.regimes if name != example.setting.workload]:
-        console.print(f"  also in: {', '.join(others)}", soft_wrap=True)
+    for line in finding.details():
+        console.print(line, soft_wrap=True)
     console.print(f"  replay: {findings.replay_command(example)}", soft_wrap=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gradgauge.errors import UsageError
-from gradgauge.results.store import write_atomically
+from gradgauge.results.store import read_json, write_atomically
 
 INDEX_NAME = "benchmarks.json"
 
@@ -27,10 +27,7 @@ def merge_histories(folders: list[Path], out: Path) -> int:
 
 
 def _read(file: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read {file}: {error}") from None
+    document = read_json(file)
     if not isinstance(document, dict) or "version" not in document:
         raise UsageError(f"{file} is not one of asv's files")
     return document

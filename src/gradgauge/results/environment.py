@@ -4,6 +4,7 @@ import json
 import os
 import platform
 from datetime import UTC, datetime
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,26 +16,43 @@ from gradgauge.cases import thread_count
 from gradgauge.declarations.project import Project
 from gradgauge.git import GitError, git
 
+# torch.get_float32_matmul_precision raises once any back end's own setting has been used.
+_MATMUL: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 _PACKAGES = ("gradgauge", "torch", "numba", "numpy", "torch-npu")
 
 
-def describe_environment(project: Project) -> dict[str, Any]:
+def describe_environment(project: Project, devices: dict[str, Any]) -> dict[str, Any]:
+    """`devices` holds the description of each accelerator in use."""
     commit, dirty = _source_state(project.root)
+    processor = describe_processor()
     return {
         "commit": commit,
         "dirty": dirty,
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
         "machine": os.environ.get("GRADGAUGE_MACHINE") or platform.node(),
         "system": platform.platform(),
-        "processor": cpuinfo.get_cpu_info().get("brand_raw") or platform.machine(),
+        "processor": processor["model"],
         "cores": thread_count("all"),
         "versions": {"python": platform.python_version()}
         | {name: _version(name) for name in _PACKAGES},
+        "switches": processor["switches"],
+        "accelerators": {name: found for name, found in devices.items() if found},
+    }
+
+
+def describe_processor() -> dict[str, Any]:
+    return {
+        "model": _processor_model(),
         "switches": {
             "cpu_capability": torch.backends.cpu.get_cpu_capability(),
-            "float32_matmul_precision": torch.get_float32_matmul_precision(),
+            "float32_matmul_precision": _MATMUL.fp32_precision.replace("none", "ieee"),
         },
     }
+
+
+@cache
+def _processor_model() -> str:
+    return str(cpuinfo.get_cpu_info().get("brand_raw") or platform.machine())
 
 
 def _version(package: str) -> str | None:

@@ -1,7 +1,7 @@
 """What is known about one case."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from gradgauge.cases import Setting
 from gradgauge.declarations.variant import Role
@@ -14,6 +14,10 @@ UNITS = {
     "first_call_time": "s",
     "peak_memory": "bytes",
     "state_memory": "bytes",
+    "bandwidth": "bytes/s",
+    "bandwidth_share": "ratio",
+    "operations": "count",
+    "host_syncs": "count",
     "error": "relative",
     "bound_used": "ratio",
     "inputs_tried": "count",
@@ -48,6 +52,12 @@ class CaseResult:
     specimen: str | None = None
     # In the gate: the files that the worker had imported from its tree, with their digests.
     imported: dict[str, str] | None = None
+    # The operations that ran on the CPU instead of the device, or on the stand-in would have.
+    fallbacks: list[str] | None = None
+    # The command line's flags that brought the user's own code or inputs.
+    flags: list[str] | None = None
+    # The inputs' `elements`, `options` and `checksum`.
+    inputs: dict[str, Any] | None = None
 
     @property
     def measurable(self) -> bool:

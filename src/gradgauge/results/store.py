@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -36,14 +37,21 @@ def write_run(run: Run, path: Path) -> None:
     write_atomically(path, json.dumps(document, allow_nan=False))
 
 
-def read_document(path: Path, kind: str, newest_version: int) -> dict[str, Any]:
-    """One of our JSON files, of this format and no newer than this version."""
+def read_json(path: Path) -> Any:
     try:
-        document = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not JSON, or is cut short: {error}") from None
+
+
+def read_document(path: Path, kind: str, newest_version: int) -> dict[str, Any]:
+    """One of our JSON files, of this format and no newer than this version."""
+    return check_format(path, read_json(path), kind, newest_version)
+
+
+def check_format(path: Path, document: Any, kind: str, newest_version: int) -> dict[str, Any]:
     if not isinstance(document, dict) or document.get("format") != kind:
         raise UsageError(f"{path} is not a {kind.replace('-', ' ')} file")
     if document.get("format_version") not in range(1, newest_version + 1):
@@ -55,13 +63,32 @@ def read_document(path: Path, kind: str, newest_version: int) -> dict[str, Any]:
 
 
 def read_run(path: Path) -> Run:
-    document = read_document(path, FORMAT, FORMAT_VERSION)
+    return decode_run(path, read_document(path, FORMAT, FORMAT_VERSION))
+
+
+def decode_run(path: Path, document: dict[str, Any]) -> Run:
     try:
         results = [decode_case(case) for case in document["cases"]]
         command = document.get("command", "run")
         return Run(dict(document["environment"]), results, document["complete"], command)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UsageError(f"{path} is damaged: {describe(error)}") from None
+
+
+def claim_folder(folder: Path, names: Sequence[str], kind: str, version: int) -> None:
+    """Make sure that these files would replace only an earlier report. The first is its JSON."""
+    present = [name for name in names if (folder / name).exists()]
+    if present:
+        try:
+            read_document(folder / names[0], kind, version)
+        except UsageError as error:
+            raise UsageError(
+                f"will not replace {folder / present[0]}: {error}. Choose another --out."
+            ) from None
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot make the folder {folder}: {error.strerror}") from None
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -93,6 +120,9 @@ def decode_case(case: dict[str, Any]) -> CaseResult:
         case.get("seed", 0),
         case.get("specimen"),
         case.get("imported"),
+        case.get("fallbacks"),
+        case.get("flags"),
+        case.get("inputs"),
     )
 
 

@@ -1,49 +1,118 @@
-"""Results as one long table: a row for each metric of each case."""
+"""Reading any mix of stored results into one table."""
 
-import math
 import os
+import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import astuple
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gradgauge.errors import UsageError
-from gradgauge.results.records import CORE_METRICS, UNITS, Metric
-from gradgauge.results.store import FILE_NAME, Run, read_run
+from gradgauge.errors import UsageError, describe
+from gradgauge.results import store
+from gradgauge.results.asv_files import AsvReader, is_asv
+from gradgauge.results.asv_history import INDEX_NAME
+from gradgauge.results.pytest_files import is_pytest_benchmark, pytest_rows
+from gradgauge.results.rows import Row, rows_of, to_table
 
 if TYPE_CHECKING:
     import pandas as pd
 
-COLUMNS = (
-    "commit", "machine", "routine", "workload", "dtype", "device", "threads", "variant", "role",
-    "metric", "value", "low", "high", "unit", "status", "reason", "version", "date", "dirty",
-)  # fmt: skip
+MOST_BYTES, MOST_ROWS = 500_000_000, 2_000_000
+# What lies beside results, and holds none.
+_COMPANIONS = (INDEX_NAME, "machine.json")
+
+
+@dataclass(frozen=True)
+class Collection:
+    table: "pd.DataFrame"
+    runs: list[store.Run]  # Ours, with their checks.
+    problems: list[str]  # One for each file that was left out.
 
 
 def load(*paths: str | os.PathLike[str]) -> "pd.DataFrame":
-    """The results in these files, or in the `results.json` of these folders."""
-    if not paths:
-        raise UsageError("load needs the path of a results.json, or of its folder")
-    files = [path / FILE_NAME if path.is_dir() else path for path in map(Path, paths)]
-    return to_table(read_run(file) for file in dict.fromkeys(map(Path.resolve, files)))
+    """The results of gradgauge, asv and pytest-benchmark in these files and folders, as one table.
+
+    A result that is given twice counts once. A file that cannot be read is left out with a
+    warning; if none can, that is a UsageError.
+    """
+    found = collect(map(Path, paths))
+    for problem in found.problems:
+        warnings.warn(problem, stacklevel=2)
+    return found.table
 
 
-def to_table(runs: Iterable[Run]) -> "pd.DataFrame":
-    import pandas as pd  # Workers and asv's environments do without it.
+def collect(paths: Iterable[Path]) -> Collection:
+    problems: list[str] = []
+    files = list(
+        {file.resolve(): file for path in paths for file in _files(path, problems)}.values()
+    )
+    if sum(file.stat().st_size for file in files if file.is_file()) > MOST_BYTES:
+        raise _too_much(f"{MOST_BYTES / 1e6:,.0f} MB")
+    rows: dict[Row, None] = {}
+    runs: list[store.Run] = []
+    asv = AsvReader()
+    for file in files:
+        try:
+            rows.update(dict.fromkeys(_rows(file, asv, runs)))
+        except UsageError as error:
+            problems.append(str(error))
+        except (
+            KeyError,
+            IndexError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            OverflowError,
+            OSError,
+        ) as error:
+            problems.append(f"{file} is damaged: {describe(error)}")
+        if len(rows) > MOST_ROWS:
+            raise _too_much(f"{MOST_ROWS:,} figures")
+    if not rows:
+        raise UsageError("; ".join(problems) or "there are no results in the paths that were given")
+    return Collection(to_table(rows), runs, problems)
 
-    table = pd.DataFrame([row for run in runs for row in _rows(run)], columns=list(COLUMNS))
-    return table.astype({"value": float, "low": float, "high": float})
+
+def _files(path: Path, problems: list[str]) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    if (path / store.FILE_NAME).is_file():
+        return [path / store.FILE_NAME]
+    files = sorted(_json_files(path))
+    if all(file.name in _COMPANIONS for file in files):
+        problems.append(f"{path} holds no results")
+    return files
 
 
-def _rows(run: Run) -> Iterator[tuple[Any, ...]]:
-    commit, machine, date, dirty = map(run.environment.get, ("commit", "machine", "date", "dirty"))
-    for result in run.results:
-        # A case that could not be measured still has rows, so that it cannot go missing unseen.
-        missing = () if result.measurable else CORE_METRICS
-        metrics = {name: Metric(math.nan, UNITS[name]) for name in missing} | result.metrics
-        for name, metric in metrics.items():
-            yield (
-                commit, machine, *astuple(result.setting), result.variant, result.role,
-                name, metric.value, metric.low, metric.high, metric.unit,
-                result.status, result.reason, metric.version, date, dirty,
-            )  # fmt: skip
+def _json_files(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
+        # Not into a run's saved cases, asv's site, or a tool's own folders.
+        is_site = {"asv.js", "index.json"} <= set(names)
+        if is_site or store.FILE_NAME in names:
+            folders.clear()
+        folders[:] = [name for name in folders if name == ".benchmarks" or name[0] != "."]
+        yield from (Path(parent, name) for name in names if name.endswith(".json") and not is_site)
+
+
+def _rows(file: Path, asv: AsvReader, runs: list[store.Run]) -> list[Row]:
+    document: Any = store.read_json(file)
+    if isinstance(document, dict):
+        if document.get("format") == store.FORMAT:
+            run = store.decode_run(
+                file, store.check_format(file, document, store.FORMAT, store.FORMAT_VERSION)
+            )
+            rows = list(rows_of(run))
+            if not any(run.environment == each.environment and run == each for each in runs):
+                runs.append(run)
+            return rows
+        if is_asv(document):
+            return list(asv.rows(file, document))
+        if is_pytest_benchmark(document):
+            return list(pytest_rows(document))
+        if file.name in _COMPANIONS:
+            return []
+    raise UsageError(f"{file} is not a gradgauge results file, nor asv's or pytest-benchmark's")
+
+
+def _too_much(limit: str) -> UsageError:
+    return UsageError(f"these results are over the limit of {limit}. Give fewer paths at a time.")

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -13,8 +14,10 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Self
 
+from gradgauge import _autoload
+
 # Imported once by the fork server. None of them starts a thread pool or touches a device.
-_PRELOADED = ["torch", "torch._dynamo", "scipy.stats", "gradgauge.cli"]
+_PRELOADED = ["gradgauge.cli", "torch._dynamo", "numba"]
 _POLL_SECONDS = 0.5
 
 
@@ -63,7 +66,8 @@ class Worker:
         os.close(descriptor)
         self._log = Path(name)
         # Pickled by hand, so that the worker unpickles it, and imports user code, under its log.
-        arguments = (setup, pickle.dumps(body), theirs, self._pulse, name, dict(os.environ))
+        environment = dict(os.environ) | _autoload.ENVIRONMENT
+        arguments = (setup, pickle.dumps(body), theirs, self._pulse, name, environment)
         self._process = context.Process(target=_serve, args=arguments)
         self._process.start()
         theirs.close()
@@ -141,6 +145,8 @@ def _serve(
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
     faulthandler.enable(2)
+    if sys.platform == "linux":  # Or a library's named semaphores would outlive a killed worker.
+        multiprocessing.set_start_method("fork", force=True)
     threading.Thread(target=_die_with_parent, daemon=True).start()
     if setup is not None:
         setup()

@@ -1,11 +1,13 @@
 """Running a task on every group, whatever happens to the workers."""
 
+import re
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import replace
 from functools import partial
 from threading import Event
 
+from gradgauge import devices
 from gradgauge.cases import Group
 from gradgauge.declarations.suite import Suite
 from gradgauge.results.records import CaseResult
@@ -31,8 +33,11 @@ def run_groups(
     lost: dict[str, CaseResult] = {}
     while waiting:
         with Worker(partial(_work, suite, task), timeout, setup=setup, stop=stop) as worker:
+            device = waiting[0].setting.device
             for _ in range(min(per_worker, len(waiting))):
                 group = waiting[0]
+                if group.setting.device != device:  # A process has room for one accelerator.
+                    break
                 survivors = replace(
                     group, variants=tuple(v for v in group.variants if v not in lost)
                 )
@@ -72,6 +77,9 @@ def _work(suite: Suite, task: Task, channel: Channel) -> None:
         group: Group = channel.receive()
         job = Job(suite.routines[group.setting.routine], group, partial(_announce, channel, group))
         task(job)
+        if not devices.is_timed(group.setting.device):  # torch's messages would call it an NPU.
+            for result in job.results.values():
+                result.reason = re.sub(r"\bnpu\b(:0)?(?!-)", group.setting.device, result.reason)
         channel.beat(_SHARED_WORK)
         channel.send(job.results)
 

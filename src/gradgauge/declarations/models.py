@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from gradgauge import Inputs
+from gradgauge.declarations.workload import Inputs
 
 Shapes = list[tuple[int, ...]]
 

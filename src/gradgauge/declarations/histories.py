@@ -7,16 +7,23 @@ from typing import Any
 
 import torch
 
-from gradgauge import HardInputs, Inputs, regimes
+from gradgauge.declarations import regimes
+from gradgauge.declarations.hard import HardInputs
+from gradgauge.declarations.workload import Inputs
 
 SHORT, LONG = (20, 101), (2000, 256)
 
 
 def history(
-    steps: int, size: int, *, scheduled: bool = False, missing: bool = False
+    steps: int,
+    size: int,
+    *,
+    scheduled: bool = False,
+    missing: bool = False,
+    also: tuple[int, ...] = (),
 ) -> Callable[[torch.Generator], Inputs]:
     def make(generator: torch.Generator) -> Inputs:
-        sizes = (size, 3, 17) if missing else (size,)
+        sizes = (size, 3, 17, *also) if missing else (size, *also)
         inputs: Inputs = {
             "weights": [0.02 * torch.randn(n, generator=generator) for n in sizes],
             "history": [0.01 * torch.randn(steps, n, generator=generator) for n in sizes],

@@ -1,0 +1,30 @@
+"""`gradgauge devices`."""
+
+from typing import Any
+
+from gradgauge import devices
+from gradgauge.cli.output import console
+from gradgauge.errors import UsageError
+from gradgauge.results.environment import describe_processor
+from gradgauge.workers.probe import probe
+
+
+def list_devices() -> None:
+    """Show the devices, and for a missing one the cause and the remedy."""
+    _show("cpu", describe_processor())
+    for kind in list(devices.KINDS)[1:]:
+        try:
+            description = probe(kind)
+        except UsageError as error:
+            console.print(f"{kind}: not available", style="yellow")
+            console.print(f"  {str(error).partition(': ')[2]}", soft_wrap=True)
+            continue
+        _show(kind, description)
+        if description.get("count", 1) > 1:
+            console.print(f"  choose from {kind}:0 to {kind}:{description['count'] - 1}")
+
+
+def _show(name: str, description: dict[str, Any]) -> None:
+    console.print(f"{name}: {description['model']}", style="green", soft_wrap=True)
+    for key, value in (description.get("versions", {}) | description.get("switches", {})).items():
+        console.print(f"  {key}: {'not set' if value is None else value}", soft_wrap=True)

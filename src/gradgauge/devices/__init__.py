@@ -1,0 +1,23 @@
+"""The devices that cases run on. Opening one may start its driver, so no parent process does."""
+
+from functools import cache
+
+from gradgauge.devices.base import Device, kind_of
+from gradgauge.devices.cuda import Cuda
+from gradgauge.devices.npu import Npu
+from gradgauge.devices.standin import StandIn
+
+__all__ = ["KINDS", "Device", "is_timed", "kind_of", "open_device"]
+
+KINDS: dict[str, type[Device]] = {"cpu": Device, "cuda": Cuda, "npu": Npu, "npu-standin": StandIn}
+
+
+@cache
+def open_device(name: str) -> Device:
+    """The device, ready for use in this process, or a UsageError with the cause and the remedy."""
+    return KINDS[kind_of(name)](name)
+
+
+def is_timed(name: str) -> bool:
+    """Whether the device's time and peak memory mean anything."""
+    return KINDS[kind_of(name)].timed

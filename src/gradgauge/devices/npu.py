@@ -1,0 +1,147 @@
+"""Ascend cards, through torch-npu."""
+
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module, metadata
+from typing import Any
+
+import torch
+
+from gradgauge.devices.base import Accelerator, absent
+from gradgauge.errors import Unavailable, describe
+
+_VARIABLES = ("TASK_QUEUE_ENABLE", "ASCEND_LAUNCH_BLOCKING", "INF_NAN_MODE_ENABLE")
+_CANN_LIBRARY = re.compile(r"lib(hccl|ascend|acl|ge_|graph|opapi|nnop)\w*\.so")
+ANNOUNCEMENT = re.compile(r"operator '?aten::([\w.]+).*\bfall ?back to (?:run on the )?CPU")
+_KEYS_WITH_A_KERNEL = (
+    "PrivateUse1",
+    "CompositeExplicitAutograd",
+    "CompositeExplicitAutogradNonFunctional",
+    "CompositeImplicitAutograd",
+)
+
+
+class Npu(Accelerator):
+    finds_fallbacks = True
+
+    def __init__(self, name: str) -> None:
+        _check_versions(name)
+        self._torch_npu = _import_torch_npu(name)
+        if not self._torch_npu.npu.is_available():
+            raise absent(
+                name,
+                "torch-npu finds no card. Check the driver with `npu-smi info`, your access to "
+                "/dev/davinci*, and $ASCEND_RT_VISIBLE_DEVICES.",
+            )
+        super().__init__(name, self._torch_npu.npu)
+        self._announced: set[str] = set()
+        self._found: set[str] = set()
+
+    def description(self) -> dict[str, Any]:
+        return {
+            "model": self.backend.get_device_name(self.index),
+            "count": self.backend.device_count(),
+            "versions": {
+                "torch-npu": self._torch_npu.__version__,
+                "CANN": self.backend.utils.get_cann_version(),
+            },
+            "switches": {
+                "jit_compile": not self.backend.is_jit_compile_false(),
+                "matmul_hf32": self.backend.matmul.allow_hf32,
+                "conv_hf32": self.backend.conv.allow_hf32,
+                # Without this the chip saturates, and masks of -inf do not behave.
+                "inf_and_nan": self.backend.utils.is_support_inf_nan(),
+                **{variable: os.environ.get(variable) for variable in _VARIABLES},
+            },
+        }
+
+    def require_dtype(self, dtype: torch.dtype) -> None:
+        if dtype == torch.float64:
+            raise Unavailable("torch-npu computes float64 as float32")
+        if dtype == torch.bfloat16 and not self.backend.is_bf16_supported():
+            raise Unavailable(f"{self.backend.get_device_name(self.index)} has no bfloat16")
+
+    @contextmanager
+    def watching_fallbacks(self) -> Iterator[set[str]]:
+        found = self._found = set()
+        with _captured_stderr() as lines:
+            yield found
+        found.update(match[1] for match in map(ANNOUNCEMENT.search, lines) if match)
+        self._announced |= found
+
+    def run_operation(self, operation: Any, run: Callable[[], Any]) -> Any:
+        # torch-npu announces each operation once, perhaps in an earlier variant's call.
+        name = operation.name().removeprefix("aten::")
+        if name in self._announced or not any(
+            torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), key)
+            for key in _KEYS_WITH_A_KERNEL
+        ):
+            self._found.add(name)
+        return run()
+
+
+def _check_versions(name: str) -> None:
+    try:
+        installed = metadata.version("torch-npu")
+    except metadata.PackageNotFoundError:
+        raise absent(
+            name,
+            "torch-npu is not installed. Install Ascend's driver and CANN; then, in a clone of "
+            'gradgauge, run: pip install ".[npu]"',
+        ) from None
+    wanted, present = (".".join(text.split(".")[:2]) for text in (installed, torch.__version__))
+    if wanted != present:
+        raise absent(
+            name,
+            f"torch-npu {installed} needs torch {wanted}, and this is torch {torch.__version__}. "
+            f'Run: pip install "torch-npu=={present}.*", or install torch {wanted} for the CPU.',
+        )
+    if torch.backends.cuda.is_built():
+        raise absent(
+            name,
+            f"torch-npu needs the CPU build of torch, and {torch.__version__} is built for CUDA. "
+            f"Install torch {wanted}'s CPU build, as PyTorch's installation page shows.",
+        )
+
+
+def _import_torch_npu(name: str) -> Any:
+    if sys.modules.get("torch_npu", sys) is None:  # Hidden from a library that would import it.
+        del sys.modules["torch_npu"]
+    try:
+        return import_module("torch_npu")
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None and not _CANN_LIBRARY.search(str(cause)):
+            cause = cause.__cause__ or cause.__context__
+        if cause is None or (library := _CANN_LIBRARY.search(str(cause))) is None:
+            raise absent(name, f"torch-npu does not import: {describe(error)}") from None
+        raise absent(
+            name,
+            f"torch-npu cannot load {library[0]}, which comes with CANN and Ascend's driver. "
+            "Install the CANN toolkit and its operator package, then run: "
+            "source /usr/local/Ascend/ascend-toolkit/set_env.sh",
+        ) from None
+
+
+@contextmanager
+def _captured_stderr() -> Iterator[list[str]]:
+    """At the level of the file descriptor, because the announcements come from C++."""
+    lines: list[str] = []
+    sys.stderr.flush()
+    original = os.dup(2)
+    with tempfile.TemporaryFile() as file:
+        os.dup2(file.fileno(), 2)
+        try:
+            yield lines
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)
+            file.seek(0)
+            text = file.read()
+            os.write(2, text)
+            lines += text.decode(errors="replace").splitlines()

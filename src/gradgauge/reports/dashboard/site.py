@@ -1,0 +1,84 @@
+"""From stored results to the site's files."""
+
+import os
+from pathlib import Path
+from urllib.parse import quote
+
+from gradgauge.declarations.project import Project
+from gradgauge.reports import figures, sides
+from gradgauge.reports.dashboard import charts, overview
+from gradgauge.reports.dashboard.folder import SiteFolder
+from gradgauge.reports.dashboard.history import Change, histories
+from gradgauge.reports.dashboard.revisions import at_latest, in_order
+from gradgauge.reports.files import templates
+from gradgauge.reports.style import chart_style, colour
+from gradgauge.results.table import Collection
+
+
+def build_site(
+    found: Collection, folder: SiteFolder, project: Project, near: list[Path], asv_site: Path | None
+) -> overview.Overview:
+    """`near` are the folders in which to look for the git repository."""
+    table, revisions = in_order(found.table, near)
+    latest = at_latest(table)
+    cases = sides.by_case(latest[latest.source != "verify"])
+    pairings = sides.pairings(latest, found.runs)
+    changes: list[Change] = []
+    with chart_style():
+        gallery = charts.Gallery(folder)
+        for history in histories(table, revisions, project):
+            gallery.add_history(history)
+            changes += history.changes
+        gallery.add_snapshots(cases)
+        gallery.add_verifications(found.runs, latest)
+        pairing_charts = {pairing: gallery.add_pairing(pairing) for pairing in pairings}
+    summary = overview.overview(table, latest, cases, changes, revisions)
+
+    environment = templates()
+    choices = {
+        name: sorted(filter(None, table[name].unique())) for name in ("routine", "device", "dtype")
+    }
+    environment.filters["times"] = figures.times
+    environment.globals.update(
+        choices=choices,
+        pages={routine: f"{charts.slug(routine)}.html" for routine in choices["routine"]},
+        asv_site=asv_site
+        and quote(Path(os.path.relpath(asv_site, folder.path), "index.html").as_posix()),
+        history_name=charts.history_name,
+        figures=figures,
+        colour=colour,
+    )
+
+    def write(name: str, template: str, **content: object) -> None:
+        folder.write(name, environment.get_template(f"dashboard/{template}.html").render(**content))
+
+    for routine in choices["routine"]:
+        write(
+            f"{charts.slug(routine)}.html",
+            "routine",
+            routine=routine,
+            sections=charts.SECTIONS,
+            charts=[chart for chart in gallery.charts if chart.routine == routine],
+            changes=[change for change in changes if change.key.routine == routine],
+            cases=cases[cases.routine == routine].to_dict("records"),
+        )
+    places = table[["source", "machine", "device", "environment"]].drop_duplicates()
+    write(
+        "devices.html",
+        "devices",
+        pairings=pairings,
+        charts=pairing_charts,
+        sides=sides,
+        places=places,
+    )
+    write(
+        "index.html",
+        "overview",
+        overview=summary,
+        standings=overview.by_routine(summary.standings),
+        problems=found.problems,
+        revisions=revisions,
+    )
+    folder.write("summary.md", overview.markdown(summary, found.problems))
+    folder.remove_outdated()
+    return summary

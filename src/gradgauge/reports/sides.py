@@ -1,0 +1,161 @@
+"""Any two devices, thread counts or machines, side by side."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from gradgauge.grading.checks import Check
+from gradgauge.grading.msprobe import msprobe_grade
+from gradgauge.reports import figures
+from gradgauge.results.rows import origin_of
+from gradgauge.results.store import Run
+
+_SIDE = ["machine", "device", "threads"]
+_JOB = ["source", "routine", "workload", "dtype"]
+_FIGURES = ["time", "peak_memory", "error"]
+HEADINGS = ("time", "speed", "peak", "error", "grade")
+
+
+@dataclass(frozen=True)
+class Crossover:
+    routine: str
+    dtype: str
+    options: str
+    verdict: str
+
+
+@dataclass(frozen=True, eq=False)
+class Pairing:
+    first: str
+    second: str
+    devices: tuple[str, str]
+    # A row for each variant that both ran, and for their fastest subjects, which have `best` set.
+    rows: pd.DataFrame
+    crossovers: list[Crossover]
+
+
+def by_case(table: pd.DataFrame) -> pd.DataFrame:
+    """A row for each case, with a column for each metric."""
+    keys = [*_JOB, *_SIDE, "variant"]
+    table = table.fillna({"threads": 0}).drop_duplicates([*keys, "metric"], keep="last")
+    values = table.pivot(index=keys, columns="metric", values="value")
+    values = values.reindex(columns=[*_FIGURES, "bandwidth_share"])
+    # The time's row, where there is one, has the interval.
+    facts = table.sort_values(
+        "metric", key=lambda m: (m == "time") * 2 + (m == "error"), kind="stable"
+    )
+    facts = facts.drop_duplicates(keys, keep="last").sort_index()
+    return facts.drop(columns=["metric", "value", "unit"]).join(values, on=keys)
+
+
+def pairings(table: pd.DataFrame, runs: Iterable[Run]) -> list[Pairing]:
+    cases = by_case(table[(table.source != "verify") & table.value.notna()])
+    cases = cases[cases.role != "reference"]
+    checks = {
+        (origin.machine, origin.date, *vars(result.setting).values(), result.variant): result.checks
+        for run in runs
+        for origin in [origin_of(run)]
+        for result in run.results
+    }
+    sides = [side for _, side in cases.groupby(_SIDE)]
+    sides.sort(key=lambda side: side.device.iloc[0] != "cpu")
+    found = []
+    for first, second in itertools.combinations(sides, 2):
+        if len(rows := _match(first, second)):
+            rows["grade"] = [_grade(row, checks) for row in rows.to_dict("records")]
+            names = _label(first, second), _label(second, first)
+            devices = first.device.iloc[0], second.device.iloc[0]
+            found.append(Pairing(*names, devices, rows, list(_crossovers(rows[rows.best], *names))))
+    return found
+
+
+def cells(row: Any) -> tuple[str, ...]:
+    """In the order of HEADINGS."""
+
+    def both(metric: str, wording: Any) -> str:
+        values = (getattr(row, f"{metric}_{side}") for side in "ab")
+        texts = ["none" if math.isnan(value) else wording(value) for value in values]
+        return " / ".join(texts) if set(texts) != {"none"} else ""
+
+    speed = figures.times(row.speed) if math.isfinite(row.speed) else ""
+    memory, error = both("peak_memory", figures.size), both("error", figures.error)
+    return both("time", figures.seconds), speed, memory, error, row.grade
+
+
+def _match(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
+    # Figures of different versions were not measured alike. A side without times has the error's.
+    timed = first.time.notna().any() and second.time.notna().any()
+    rows = first.merge(second, on=_JOB, suffixes=("_a", "_b"))
+    rows = rows[(rows.version_a == rows.version_b) | (not timed)]
+    subjects = rows[(rows.role_a == "subject") & (rows.role_b == "subject")]
+    if not timed:
+        subjects = subjects[subjects.variant_a == subjects.variant_b]
+    best = subjects.sort_values(["time_a", "time_b"]).drop_duplicates(_JOB).index
+    rows = rows.assign(best=rows.index.isin(best), speed=rows.time_a / rows.time_b)
+    return rows[rows.best | (rows.variant_a == rows.variant_b)].copy()
+
+
+def _grade(row: dict[Any, Any], checks: dict[tuple[Any, ...], list[Check]]) -> str:
+    if row["checksum_a"] != row["checksum_b"]:
+        return "inputs differ"
+    job = row["routine"], row["workload"], row["dtype"]
+    benchmark, tested = (
+        checks.get(
+            (
+                row[f"machine_{side}"],
+                row[f"date_{side}"],
+                *job,
+                row[f"device_{side}"],
+                row[f"threads_{side}"],
+                row[f"variant_{side}"],
+            ),
+            [],
+        )
+        for side in "ab"
+    )
+    return msprobe_grade(tested, benchmark, row["dtype"]) or ""
+
+
+def _label(side: pd.DataFrame, other: pd.DataFrame) -> str:
+    own, theirs = side.iloc[0], other.iloc[0]
+    parts = [own.device] if own.device else []
+    if own.device == "cpu" and own.threads:
+        parts.append("1 thread" if own.threads == 1 else f"{own.threads} threads")
+    text = ", ".join(parts)
+    text += f" on {own.machine}" if own.machine != theirs.machine else ""
+    text += f" at {own.commit[:8]}" if own.commit != theirs.commit else ""
+    return text.removeprefix(" on ")
+
+
+def _crossovers(rows: pd.DataFrame, first: str, second: str) -> Iterator[Crossover]:
+    sized = rows[rows.elements_a.notna() & (rows.speed > 0)].sort_values("elements_a")
+    for key, group in sized.groupby(["routine", "dtype", "options_a"], sort=False):
+        if group.elements_a.nunique() > 1:
+            routine, dtype, options = map(str, key)
+            yield Crossover(routine, dtype, options, _verdict(group, first, second))
+
+
+def _verdict(rows: pd.DataFrame, first: str, second: str) -> str:
+    """A side leads where the intervals of the two times do not overlap."""
+    sizes, logs = rows.elements_a.tolist(), list(map(math.log, rows.speed))
+    leads = (
+        (rows.high_b < rows.low_a).astype(int) - (rows.low_b > rows.high_a).astype(int)
+    ).tolist()
+    if not any(leads):
+        return f"no clear lead from {sizes[0]:,} to {sizes[-1]:,} elements"
+    final = next(lead for lead in reversed(leads) if lead)
+    winner = second if final > 0 else first
+    if -final not in leads:
+        if all(leads):
+            return f"{winner} leads at every size, from {sizes[0]:,} elements"
+        clear = ", ".join(f"{size:,}" for size, lead in zip(sizes, leads, strict=True) if lead)
+        return f"{winner} leads at {clear} elements, and never trails"
+    behind = max(index for index, lead in enumerate(leads) if lead == -final)
+    ahead = next(index for index in range(behind, len(logs)) if logs[index] * final > 0)
+    share = logs[ahead - 1] / (logs[ahead - 1] - logs[ahead])
+    size = sizes[ahead - 1] * (sizes[ahead] / sizes[ahead - 1]) ** share
+    return f"{winner} overtakes at about {float(f'{size:.2g}'):,.0f} elements"

@@ -1,0 +1,1 @@
+"""`gradgauge init`: the files that start a suite in a repository."""

@@ -1,0 +1,94 @@
+"""What `init` needs to know of the user's repository, and of this copy of gradgauge."""
+
+import json
+import tomllib
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from gradgauge.errors import UsageError
+from gradgauge.gate.trees import packages_in
+from gradgauge.git import GitError, git
+
+_COMPILED = (".c", ".cc", ".cpp", ".cu", ".pyx", ".rs", ".f90")
+# setuptools knows that the first two are no packages of the project's.
+_SUITE_NAMES = ("benchmarks", "benchmark", "gradgauge_benchmarks")
+
+
+@dataclass(frozen=True)
+class Repository:
+    top: Path
+    root: Path  # Of the project, which may lie deeper.
+    name: str
+    package: str
+    source: str
+    suite: str
+    needs_building: bool
+    configured: bool
+    # Whether setuptools would take a new top-level folder for a package, and refuse to build.
+    guesses_packages: bool
+
+
+def examine(root: Path, package: str | None) -> Repository:
+    try:
+        top = Path(git(root, "rev-parse", "--show-toplevel"))
+    except GitError:
+        raise UsageError(f"{root} is not in a git repository; run `git init` first") from None
+    settings = _pyproject(root)
+    ours, tools = settings.get("tool", {}).get("gradgauge"), settings.get("tool", {})
+    source = (ours or {}).get("source") or ("src" if packages_in(root / "src") else ".")
+    free = (name for name in _SUITE_NAMES if not (root / name).exists())
+    if not (suite := (ours or {}).get("suite") or next(free, None)):
+        raise UsageError("set `suite` under [tool.gradgauge] to a new folder for the declarations")
+
+    name, packages = (
+        settings.get("project", {}).get("name", ""),
+        packages_in(root / source, root / suite),
+    )
+    if package is None and not packages:
+        raise UsageError(f"there is no Python package in {root / source}; name one with --package")
+    namesake = name.replace("-", "_").lower()
+    package = package or (namesake if namesake in packages else packages[0])
+    if not all(part.isidentifier() for part in package.split(".")):
+        raise UsageError(f"--package must be a name that can be imported; got {package!r}")
+
+    files = git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
+    backend = settings.get("build-system", {}).get("build-backend", "setuptools")
+    has_script = any((root / file).exists() for file in ("setup.py", "setup.cfg"))
+    builds = has_script or "build-system" in settings
+    return Repository(
+        top,
+        root,
+        name or package,
+        package,
+        source,
+        suite,
+        needs_building=builds and any(file.lower().endswith(_COMPILED) for file in files),
+        configured=ours is not None,
+        guesses_packages=source == "."
+        and "setuptools" in backend
+        and not has_script
+        and "setuptools" not in tools,
+    )
+
+
+def own_origin() -> str:
+    """A URL from which pip installs this very copy."""
+    found = json.loads(metadata.distribution("gradgauge").read_text("direct_url.json") or "{}")
+    if "url" not in found:
+        raise UsageError(
+            "pip kept no record of where gradgauge came from; give that with --from URL"
+        )
+    url = str(found["url"])
+    if control := found.get("vcs_info"):
+        url = f"{control['vcs']}+{url}@{control['commit_id']}"
+    return url + (f"#subdirectory={found['subdirectory']}" if "subdirectory" in found else "")
+
+
+def _pyproject(root: Path) -> dict[str, Any]:
+    path = root / "pyproject.toml"
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig")) if path.exists() else {}
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read {path}: {error}") from None

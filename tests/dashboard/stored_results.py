@@ -1,0 +1,78 @@
+"""Result files as gradgauge, asv and pytest-benchmark write them."""
+
+import json
+
+from gradgauge import Check
+from gradgauge.cases import Setting
+from gradgauge.results.records import CaseResult
+from gradgauge.results.store import Run, write_run
+
+
+def case(
+    time,
+    routine="toy",
+    variant="ours",
+    workload="w",
+    dtype="float32",
+    device="cpu",
+    threads=1,
+    **more,
+):
+    role = "peer" if variant == "torch" else "subject"
+    result = CaseResult(Setting(routine, workload, dtype, device, threads), variant, role)
+    result.inputs = {
+        "elements": more.get("elements", 100),
+        "options": "",
+        "checksum": more.get("checksum", "0"),
+    }
+    if time is not None:
+        metric = result.record("time", time)
+        metric.low, metric.high, metric.version = 0.99 * time, 1.01 * time, more.get("version", "1")
+        result.record("peak_memory", more.get("memory", 1000))
+        error = more.get("error", 1e-7)
+        result.judge([Check("value", 0.1, error=error, noise_floor=6e-8, msprobe=[error] * 3)])
+    result.status, result.reason = more.get("status", "ok"), more.get("reason", "")
+    return result
+
+
+def write_ours(folder, results, commit="a" * 40, day=1, machine="box", torch="2.13"):
+    environment = {
+        "commit": commit,
+        "dirty": False,
+        "machine": machine,
+        "versions": {"torch": torch},
+    }
+    folder.mkdir(parents=True)
+    environment["date"] = f"2026-01-{day:02}T00:00:00+00:00"
+    write_run(Run(environment, results, complete=True), folder / "results.json")
+    return folder
+
+
+def write_asv(folder, commit, results, version=2):
+    document = {
+        "commit_hash": commit,
+        "date": 1_700_000_000_000,
+        "env_name": "py3.11",
+        "params": {"machine": "box", "num_cpu": "8"},
+        "result_columns": ["result", "params", "version", "stats_ci_99_a", "stats_ci_99_b"],
+        "results": results,
+        "version": version,
+    }
+    (folder / "box").mkdir(parents=True, exist_ok=True)
+    (folder / "box/machine.json").write_text('{"machine": "box", "version": 1}')
+    (folder / f"box/{commit[:8]}-py3.11.json").write_text(json.dumps(document))
+    return folder
+
+
+def write_pytest_benchmark(file, median):
+    benchmark = {
+        "fullname": "tests/test_io.py::test_read[big]",
+        "stats": {"median": median, "iqr": 0.1, "rounds": 25},
+    }
+    document = {
+        "machine_info": {"node": "box"},
+        "commit_info": {"id": "c" * 40},
+        "benchmarks": [benchmark],
+    }
+    file.write_text(json.dumps(document))
+    return file

@@ -1,0 +1,136 @@
+import csv
+import math
+from xml.etree import ElementTree
+
+import pytest
+from stored_results import case, write_asv, write_ours
+from studies import change_points
+
+from gradgauge.reports import sides
+from gradgauge.reports.dashboard.steps import noisy_steps
+from gradgauge.results.table import collect
+from support import commit_all
+
+HOSTILE = "=é漢<script>$x^$*[a](b)|"
+
+
+def summary(gradgauge, folder, *paths):
+    finished = gradgauge("report", *paths, "--out", "site", cwd=folder)
+    assert finished.status == 0, finished.err
+    return (folder / "site/summary.md").read_text()
+
+
+def test_it_says_what_broke_at_which_commit_in_gits_order(gradgauge, tmp_path):
+    commits = [commit_all(tmp_path, f"Change {n}") for n in range(10)]
+    for n, commit in enumerate(commits):
+        results = [
+            case((1 + 0.01 * (n % 3)) * (1.5 if n >= 5 else 1), memory=1e6 if n < 3 else 5e6),
+            case(1, "mended", memory=5e6 if n < 2 else 1e6),
+            case(1, "undone", error=1e-3 if n == 4 else 1e-7),
+            case(1, "broken", **({"status": "failed", "reason": "wrong"} if n >= 7 else {})),
+            case(4, variant="torch"),
+        ]
+        write_ours(tmp_path / f"runs/{n}", results, commit, day=20 - n)  # Measured newest first.
+    text = summary(gradgauge, tmp_path, "runs")
+    assert "1 failed check, 2 regressions, 1 improvement." in text
+    assert f"broken w, float32, ours, since {commits[7][:8]}: wrong" in text
+    assert text.index("**+400%**") < text.index("**+50%**") < text.index("**-80%**")
+    assert f"at {commits[5][:8]} Change 5" in text
+    assert f"gradgauge compare {commits[4][:12]} {commits[5][:12]} --routine=toy" in text
+    assert "toy on cpu, box: 2.67x" in text
+
+
+@pytest.mark.parametrize("differs", ["machine", "torch", "version"])
+def test_unlike_series_are_never_joined(gradgauge, tmp_path, differs):
+    for n in range(8):
+        other = {differs: "other"} if n >= 4 else {}
+        results = [case(10.0 if other else 1.0, version=other.pop("version", "1"))]
+        write_ours(tmp_path / f"runs/{n}", results, f"{n}" * 40, n + 1, **other)
+    assert "No failed checks, no regressions, no improvements." in summary(
+        gradgauge, tmp_path, "runs"
+    )
+
+
+def test_names_stay_text_everywhere(gradgauge, tmp_path):
+    for n in range(2):
+        commit = commit_all(tmp_path, HOSTILE)
+        named = dict.fromkeys(("routine", "variant", "workload", "reason"), HOSTILE)
+        results = [case(1, memory=1e6 + 1e6 * n, status="failed", **named)]
+        write_ours(tmp_path / f"runs/{n}", results, commit, n + 1, machine=HOSTILE)
+    text = summary(gradgauge, tmp_path, "runs")
+    assert "é漢" in text
+    assert not any(markup in text for markup in ("<script", "$", "[a]", "|"))
+    assert not any("<script>$" in page.read_text() for page in tmp_path.glob("site/*.html"))
+    labels = [
+        t
+        for file in tmp_path.glob("site/charts/*.svg")
+        for t in ElementTree.parse(file).getroot().itertext()
+    ]
+    assert HOSTILE in labels
+    cells = {
+        cell
+        for file in tmp_path.glob("site/charts/*.csv")
+        for row in csv.reader(file.open())
+        for cell in row
+    }
+    assert f"'{HOSTILE}" in cells
+    assert HOSTILE not in cells
+
+
+def test_only_our_own_files_are_ever_replaced(gradgauge, tmp_path):
+    write_ours(tmp_path / "first", [case(1, "first")])
+    write_ours(tmp_path / "second", [case(1, "second")])
+    before = (tmp_path / "first/results.json").read_bytes()
+    refused = gradgauge("report", "first", "--out", "first", cwd=tmp_path)
+    assert (refused.status, "no earlier report" in refused.err) == (2, True)
+    summary(gradgauge, tmp_path, "first")
+    (tmp_path / "site/notes.md").write_text("mine")
+    summary(gradgauge, tmp_path, "second")
+    assert not list(tmp_path.glob("site/**/first*"))
+    assert (tmp_path / "site/notes.md").read_text() == "mine"
+    assert (tmp_path / "first/results.json").read_bytes() == before
+
+
+def test_a_bad_file_is_named_on_the_page_of_the_rest(gradgauge, tmp_path):
+    for n, value in enumerate([1.0, None, math.nan, 0, math.inf]):
+        write_asv(tmp_path / "results", f"{n}" * 40, {"io.time_read": [[value]]})
+    (tmp_path / "results/benchmarks.json").write_text('{"io.time_')
+    (tmp_path / "html").mkdir()
+    (tmp_path / "html/asv.js").touch()
+    finished = gradgauge("report", "results", "--out", "site", cwd=tmp_path)
+    assert (finished.status, "benchmarks.json is not JSON" in finished.err) == (2, True)
+    page = (tmp_path / "site/index.html").read_text()
+    assert all(
+        part in page for part in ("Left out:", "1 failed check", 'href="../html/index.html"')
+    )
+
+
+def test_steps_are_found_and_noise_is_left_alone():
+    false_alarms, _, fifth, half = change_points.rates(60, 0.03, histories=100)
+    assert false_alarms <= 0.03
+    assert min(fifth, half) >= 0.95
+    assert not noisy_steps([1, 1, 1, 3, 1, 1, 1])
+    assert [step.first for step in noisy_steps([1, 1, 1, 1, 2])] == [4]
+
+
+def test_two_sides_get_a_ratio_a_crossover_and_a_grade(tmp_path):
+    for device, times, error in (("cpu", (1, 100, 1000), 1e-7), ("npu", (10, 10, 20), 1.1e-4)):
+        variant, machine = "fused" if device == "cpu" else "portable", f"{device}-box"
+        results = [
+            case(
+                time,
+                variant=variant,
+                workload=f"n{n}",
+                device=device,
+                elements=n,
+                error=error,
+                checksum=device * (n > 1e6),
+            )
+            for time, n in zip(times, (10**4, 10**6, 10**7), strict=True)
+        ]
+        write_ours(tmp_path / device, results, machine=machine)
+    found = collect([tmp_path])
+    (pairing,) = sides.pairings(found.table, found.runs)
+    assert pairing.rows.speed.tolist() == [0.1, 10, 50]
+    assert pairing.rows.grade.tolist() == ["L0", "L0", "inputs differ"]
+    assert pairing.crossovers[0].verdict == "npu on npu-box overtakes at about 100,000 elements"
