@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+import optimi
 import torch
 from torch import Tensor
 
@@ -25,8 +26,14 @@ def show(fault: str, got: object, right: object) -> None:
 
 def fused_sgd_leaves_bfloat16_weights_alone() -> None:
     start, grads = torch.zeros(64, dtype=torch.bfloat16), [torch.ones(64)]
-    fused, loop = (trained(partial(torch.optim.SGD, lr=1, fused=f), start, grads) for f in (True, False))
-    show("fused SGD, weights moved in bfloat16", int(fused.count_nonzero()), int(loop.count_nonzero()))
+    fused, loop = (
+        trained(partial(torch.optim.SGD, lr=1, fused=f), start, grads) for f in (True, False)
+    )
+    show(
+        "fused SGD, weights moved in bfloat16",
+        int(fused.count_nonzero()),
+        int(loop.count_nonzero()),
+    )
 
 
 def fused_sgd_raises_on_a_late_first_gradient() -> None:
@@ -41,15 +48,34 @@ def fused_sgd_raises_on_a_late_first_gradient() -> None:
     show("fused SGD, a late first gradient", outcome, "no error")
 
 
-def in_two_dtypes(fault: str, optimizer: Callable[..., Any], dtype: torch.dtype, grads: list[Tensor]) -> None:
+def optimi_counts_steps_for_the_group(name: str) -> None:
+    moved = []
+    for package in (optimi, torch.optim):
+        params = [torch.zeros(1, requires_grad=True) for _ in range(2)]
+        optimizer = getattr(package, name)(params, lr=1, betas=(0.9, 0.99))
+        for param in params:  # The second parameter's first gradient comes a step late.
+            param.grad = torch.ones(1)
+            optimizer.step()
+        moved.append(round(params[1].item(), 2))
+    show(f"optimi's {name}, a late first step", *moved)
+
+
+def in_two_dtypes(
+    fault: str, optimizer: Callable[..., Any], dtype: torch.dtype, grads: list[Tensor]
+) -> None:
     rounded = [grad.to(dtype) for grad in grads]
-    got, right = (trained(optimizer, torch.zeros_like(grads[0], dtype=d), rounded) for d in (dtype, torch.float64))
+    got, right = (
+        trained(optimizer, torch.zeros_like(grads[0], dtype=d), rounded)
+        for d in (dtype, torch.float64)
+    )
     show(fault, *(f"{float(weights.flatten()[0]):.2g}" for weights in (got, right)))
 
 
 if __name__ == "__main__":
     fused_sgd_leaves_bfloat16_weights_alone()
     fused_sgd_raises_on_a_late_first_gradient()
+    optimi_counts_steps_for_the_group("Adam")
+    optimi_counts_steps_for_the_group("AdamW")
     rprop = partial(torch.optim.Rprop, lr=1e-3)
     in_two_dtypes("Rprop, gradients of 1e-23", rprop, torch.float32, [torch.full((1,), 1e-23)] * 5)
     in_two_dtypes("Rprop, 50 steady steps in bfloat16", rprop, torch.bfloat16, [torch.ones(1)] * 50)

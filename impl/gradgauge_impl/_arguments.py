@@ -41,6 +41,8 @@ def check_class_indices(name: str, indices: Tensor, scores: Tensor) -> None:
 
 
 def check_number(name: str, value: float, low: float = 0, high: float = math.inf) -> None:
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise ValueError(f"{name} is an option, and gets no gradient; pass a plain number")
     try:
         valid = low <= value <= high and value < math.inf
     except TypeError:

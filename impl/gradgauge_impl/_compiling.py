@@ -1,13 +1,12 @@
 """Keeping torch.compile out of the kernels, at no cost to a call that is not being compiled."""
 
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch._compile import _disable_dynamo
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+from gradgauge_impl._precision import Arguments, Result
 
 
 def opaque(

@@ -60,8 +60,9 @@ class _Rows(torch.autograd.Function):
             gradient = _rows_backward(scores, labels, list(ctx.options), ctx.module, memo, upstream)
         else:
             with torch.enable_grad():
-                values = ctx.portable(scores)
-            (gradient,) = torch.autograd.grad(values, scores, upstream, create_graph=again)
+                alias = scores.view_as(scores)  # Or the hooks on the scores would run twice.
+                values = ctx.portable(alias)
+            (gradient,) = torch.autograd.grad(values, alias, upstream, create_graph=again)
         return gradient, None, None, None, None
 
 

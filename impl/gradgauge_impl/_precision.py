@@ -1,7 +1,14 @@
 """Half types compute in float32 and round once."""
 
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
 import torch
 from torch import Tensor
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -10,3 +17,19 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def widen(tensor: Tensor) -> Tensor:
     return tensor.to(compute_dtype(tensor.dtype))
+
+
+def without_autocast(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Autocast would round the operands of every matrix product to a half type."""
+
+    @wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if torch._C._is_any_autocast_enabled():
+            tensors = (each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+            kind = next((tensor.device.type for tensor in tensors), "cpu")
+            if kind != "meta" and torch.is_autocast_enabled(kind):
+                with torch.autocast(kind, enabled=False):
+                    return function(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call

@@ -134,3 +134,21 @@ def test_two_sides_get_a_ratio_a_crossover_and_a_grade(tmp_path):
     assert pairing.rows.speed.tolist() == [0.1, 10, 50]
     assert pairing.rows.grade.tolist() == ["L0", "L0", "inputs differ"]
     assert pairing.crossovers[0].verdict == "npu on npu-box overtakes at about 100,000 elements"
+
+
+@pytest.mark.parametrize(("levels", "culprit"), [((2, 1, 2), 2), ((1, 2, 1, 2), 3)])
+def test_a_rise_that_stands_is_a_regression_whatever_came_before(
+    gradgauge, tmp_path, levels, culprit
+):
+    for n, level in enumerate(levels):
+        write_ours(tmp_path / f"runs/{n}", [case(1, memory=1e6 * level)], f"{n}" * 40, n + 1)
+    text = summary(gradgauge, tmp_path, "runs")
+    assert "1 regression, no improvements" in text
+    assert f"at {str(culprit) * 8}" in text
+
+
+def test_no_run_hides_another_runs_failure(gradgauge, tmp_path):
+    write_ours(tmp_path / "runs", [case(1, "first", status="failed")], "unknown", 1)
+    write_ours(tmp_path / "runs/later", [case(1, "second", status="failed")], "unknown", 2)
+    write_ours(tmp_path / "runs/other", [case(1, "second")], "unknown", 3, torch="other")
+    assert "2 failed checks" in summary(gradgauge, tmp_path, "runs")

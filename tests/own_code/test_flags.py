@@ -133,6 +133,7 @@ def test_built_in_routines_take_captured_inputs(gradgauge, folder):
         ("--optimizer mine:Absent", "cannot import mine:Absent"),
         ("--optimizer mine.MyAdam", "MODULE:NAME"),
         ("--optimizer mine:MyAdam --option lr", "NAME=VALUE"),
+        ("--optimizer mine:MyAdam --option lr=1 --subject-option lr=2", "lr is set twice"),
         ("--against torch.optim:Adam", "needs --optimizer or --function"),
         ("--function mine:gelu", "needs --inputs"),
         (
@@ -171,3 +172,12 @@ def test_from_python():
     assert torch.get_num_threads() == 1
     assert torch.equal(random_state, torch.get_rng_state())
     package.assert_accurate(package.optimizer_routine(torch.optim.Rprop), workload="ordinary")
+
+
+def test_an_oracle_without_a_second_derivative_blames_no_one():
+    def attention(q, k, v):
+        return (q @ k.mT / 8**0.5).softmax(-1) @ v
+
+    inputs = {name: randn(1, 2, 5, 8, seed=seed) for seed, name in enumerate("qkv")}
+    trusted = functional.scaled_dot_product_attention
+    package.assert_accurate(package.function_routine(attention, inputs, against=trusted))

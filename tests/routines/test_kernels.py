@@ -198,3 +198,34 @@ def test_an_install_that_cannot_be_written_to_caches_elsewhere_or_not_at_all(tmp
 
     assert [cache_hits(tmp_path / "cache") for _ in range(2)] == [0, 1]
     assert cache_hits(package / "__init__.py") == 0
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_a_hook_on_the_scores_runs_once_when_a_graph_is_made(name):
+    x = SCORES.clone().requires_grad_()
+    hooked = x * 1
+    hooked.register_hook(lambda grad: 2 * grad)
+    (doubled,) = torch.autograd.grad(DIFFERENTIABLE[name](hooked), x, create_graph=True)
+    torch.testing.assert_close(doubled, 2 * gradient(DIFFERENTIABLE[name], SCORES))
+
+
+def test_autocast_changes_nothing(backend):
+    def everything():
+        products = impl.fisher_vector_product, impl.conjugate_gradient
+        solved = [function(SCORES, SCORES[0], backend=backend) for function in products]
+        rows = [function(SCORES, backend=backend) for function in DIFFERENTIABLE.values()]
+        return [*solved, *rows, *impl.sever(SCORES + 1, SCORES, backend=backend)]
+
+    with torch.autocast("cpu"):
+        inside = everything()
+    assert all(map(torch.equal, inside, everything()))
+
+
+def test_options_may_be_tensors_but_get_no_gradient():
+    with pytest.raises(ValueError, match=r"^alpha is an option"):
+        impl.smooth_topk_loss(SCORES, LABELS, alpha=torch.ones((), requires_grad=True))
+    weight = torch.ones(2, requires_grad=True)
+    weight.grad, optimizer = torch.ones(2), impl.GRDA([weight], c=torch.tensor(0.005))
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert type(optimizer.state[weight]["threshold"]) is float

@@ -87,7 +87,7 @@ class GRDA(BatchedOptimizer):
 
     def _update(self, batch: Batch, group: Group) -> None:
         lr = float(group["lr"])
-        thresholds = _advance_thresholds(batch.states, lr, group["c"], group["mu"])
+        thresholds = _advance_thresholds(batch.states, lr, float(group["c"]), float(group["mu"]))
         if batch.kind.fused:
             run_kernel("grda", batch, [lr, *thresholds], ("accumulator",))
         else:

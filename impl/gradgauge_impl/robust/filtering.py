@@ -8,7 +8,7 @@ from torch import Tensor
 from gradgauge_impl._arguments import check_count, check_number
 from gradgauge_impl._backend import Backend, use_fused
 from gradgauge_impl._compiling import uncompiled
-from gradgauge_impl._precision import widen
+from gradgauge_impl._precision import widen, without_autocast
 from gradgauge_impl.robust import fisher, fused, krylov
 
 
@@ -18,6 +18,7 @@ class SeverResult(NamedTuple):
 
 
 @torch.no_grad()
+@without_autocast
 def sever(
     loss_grad: Tensor,
     grad_logp: Tensor,

@@ -8,10 +8,11 @@ from torch import Tensor
 from gradgauge_impl._arguments import check_count, check_floating, check_number
 from gradgauge_impl._backend import Backend, use_fused
 from gradgauge_impl._compiling import uncompiled
-from gradgauge_impl._precision import compute_dtype, widen
+from gradgauge_impl._precision import compute_dtype, widen, without_autocast
 from gradgauge_impl.robust import fused, krylov
 
 
+@without_autocast
 def fisher_vector_product(
     grad_logp: Tensor, v: Tensor, *, damping: float = 0.1, backend: Backend = "auto"
 ) -> Tensor:
@@ -30,6 +31,7 @@ def fisher_vector_product(
 
 
 @torch.no_grad()
+@without_autocast
 def conjugate_gradient(
     grad_logp: Tensor,
     b: Tensor,

@@ -65,7 +65,7 @@ class Rows:
 
     def fisher_product(self, damping: float, scale: float, v: Tensor) -> Tensor:
         v = v.resolve_neg().contiguous()
-        return self.transposed(self.new_images(), scale, v).add_(v, alpha=damping)
+        return self.transposed(self.new_images(), scale, v).add_(v, alpha=float(damping))
 
     def finite(self) -> Tensor:
         images = self.new_images().zero_()

@@ -57,7 +57,13 @@ def declare_optimizer(
         weight_roundings=3,  # The factor of a weight decay, its product, and the update.
         shares_state=False,
         usual_dtypes=(float_dtype(tensors or {}),),
-        workloads=[captured_workload(optimizer_inputs(tensors), tensors, options)]
+        workloads=[
+            captured_workload(
+                _shaped(lambda _: optimizer_inputs(tensors), matrices, torch.Generator()),
+                tensors,
+                options,
+            )
+        ]
         if tensors
         else workloads,
         hard=() if tensors else _hard_inputs(options, matrices),

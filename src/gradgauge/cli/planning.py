@@ -105,6 +105,8 @@ def _recipe(selection: Selection, project: Project, folders: tuple[Path, ...]) -
     if selection.against_option and not selection.against:
         raise UsageError("--against-option needs --against")
     own, theirs = map(keyword_arguments, (selection.subject_option, selection.against_option))
+    for name in sorted(options.keys() & (own.keys() | theirs.keys()))[:1]:
+        raise UsageError(f"{name} is set twice; give --option, or each side its own value")
     contest = Contest(target, selection.against, options, own, theirs)
     return (
         replace(recipe, optimizer=contest)

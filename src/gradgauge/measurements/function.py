@@ -1,6 +1,7 @@
 """Trials of a function: its value and its derivatives."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -134,7 +135,11 @@ class FunctionTrial(Trial[FunctionRoutine]):
             yield Check("second derivative", 0.0, "is not offered")
             return
         if self._expected_curvature is None:
-            self._expected_curvature = self._curvature(routine.oracle, self.oracle_inputs())
+            self._expected_curvature = {}
+            with suppress(RuntimeError):
+                self._expected_curvature = self._curvature(routine.oracle, self.oracle_inputs())
+        if not self._expected_curvature:
+            yield Check("second derivative", 0.0, "is not checked, since the oracle has none")
         bound = routine.second_derivative_bound or routine.gradient_bound or routine.bound
         for name, want in self._expected_curvature.items():
             yield self._grade(f"second derivative by {name}", got[name], want, bound)

@@ -14,7 +14,7 @@ from gradgauge.reports import figures
 from gradgauge.results.rows import origin_of
 from gradgauge.results.store import Run
 
-_SIDE = ["machine", "device", "threads"]
+_SIDE = ["machine", "device", "threads", "environment"]
 _JOB = ["source", "routine", "workload", "dtype"]
 _FIGURES = ["time", "peak_memory", "error"]
 HEADINGS = ("time", "speed", "peak", "error", "grade")
@@ -40,7 +40,7 @@ class Pairing:
 
 def by_case(table: pd.DataFrame) -> pd.DataFrame:
     """A row for each case, with a column for each metric."""
-    keys = [*_JOB, *_SIDE, "variant"]
+    keys = [*_JOB, *_SIDE, "flags", "variant"]
     table = table.fillna({"threads": 0}).drop_duplicates([*keys, "metric"], keep="last")
     values = table.pivot(index=keys, columns="metric", values="value")
     values = values.reindex(columns=[*_FIGURES, "bandwidth_share"])
@@ -128,6 +128,8 @@ def _label(side: pd.DataFrame, other: pd.DataFrame) -> str:
     text = ", ".join(parts)
     text += f" on {own.machine}" if own.machine != theirs.machine else ""
     text += f" at {own.commit[:8]}" if own.commit != theirs.commit else ""
+    if (own.machine, own.device, own.threads) == (theirs.machine, theirs.device, theirs.threads):
+        text += f" ({own.environment})"
     return text.removeprefix(" on ")
 
 

@@ -25,7 +25,7 @@ def pytest_rows(document: dict[str, Any]) -> Iterator[Row]:
             f"python {machine.get('python_version')}",
         ]
         origin = Origin(
-            "pytest-benchmark", str(commit.get("id") or "unknown"), bool(commit.get("dirty")),
+            "pytest-benchmark", str(commit.get("id") or "unknown").replace("unversioned", "unknown"), bool(commit.get("dirty")),
             str(document.get("datetime") or "unknown"), str(machine.get("node") or "unknown"),
             ", ".join(map(str, filter(None, [*parts, ours and extra.get("environment")]))),
         )  # fmt: skip

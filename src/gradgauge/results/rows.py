@@ -1,6 +1,7 @@
 """The long table: a row for each metric of each case."""
 
 import math
+import shlex
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -35,6 +36,7 @@ class Case(NamedTuple):
     options: str = ""
     checksum: str = ""
     fallbacks: str = ""
+    flags: str = ""
 
 
 class Reading(NamedTuple):
@@ -105,7 +107,7 @@ def rows_of(run: Run) -> Iterator[Row]:
             str(setting.routine), str(setting.workload), str(setting.dtype), str(setting.device),
             int(setting.threads), str(result.variant), result.role, int(result.seed),
             inputs.get("elements"), inputs.get("options", ""), inputs.get("checksum", ""),
-            " ".join(result.fallbacks or ()),
+            " ".join(result.fallbacks or ()), shlex.join(result.flags or ()),
         )  # fmt: skip
         # A case that could not be measured still has rows, so that it cannot go missing unseen.
         missing = () if result.measurable else CORE_METRICS

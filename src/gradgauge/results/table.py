@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 MOST_BYTES, MOST_ROWS = 500_000_000, 2_000_000
 # What lies beside results, and holds none.
-_COMPANIONS = (INDEX_NAME, "machine.json")
+_COMPANIONS = (INDEX_NAME, "machine.json", "comparison.json")
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,6 @@ def collect(paths: Iterable[Path]) -> Collection:
 def _files(path: Path, problems: list[str]) -> list[Path]:
     if not path.is_dir():
         return [path]
-    if (path / store.FILE_NAME).is_file():
-        return [path / store.FILE_NAME]
     files = sorted(_json_files(path))
     if all(file.name in _COMPANIONS for file in files):
         problems.append(f"{path} holds no results")
@@ -88,9 +86,12 @@ def _json_files(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
         # Not into a run's saved cases, asv's site, or a tool's own folders.
         is_site = {"asv.js", "index.json"} <= set(names)
-        if is_site or store.FILE_NAME in names:
-            folders.clear()
-        folders[:] = [name for name in folders if name == ".benchmarks" or name[0] != "."]
+        passed_over = {"cases"} if store.FILE_NAME in names else set()
+        folders[:] = [
+            name
+            for name in folders
+            if not is_site and name not in passed_over and (name == ".benchmarks" or name[0] != ".")
+        ]
         yield from (Path(parent, name) for name in names if name.endswith(".json") and not is_site)
 
 

@@ -94,17 +94,29 @@ class Gallery:
         key, variants = history.key, list(dict.fromkeys(each.variant for each in history.series))
         labels = SECTIONS[0], key.routine, key.device, key.dtype
         title = f"{key.case}: {figures.metric_name(key.metric, key.unit)}"
-        origin = f"{key.source} on {key.machine}; {key.environment}"
+        origin = f"{key.source} {key.flags} on {key.machine}; {key.environment}"
         svg, data = self._canvas.draw(history), history.rows[_HISTORY_COLUMNS]
         self._add(history_name(key), svg, data, labels, title, origin, variants)
 
     def add_snapshots(self, cases: pd.DataFrame) -> None:
         cases = cases[(cases.time > 0) & (cases.dtype != "")]
-        place = ["routine", "device", "dtype", "threads", "source", "machine", "commit"]
+        place = [
+            "routine",
+            "device",
+            "dtype",
+            "threads",
+            "source",
+            "machine",
+            "commit",
+            "environment",
+            "flags",
+        ]
         for key, rows in cases.groupby(place, sort=False):
-            routine, device, dtype, threads, source, machine, commit = map(str, key)
+            routine, device, dtype, threads, source, machine, commit, environment, flags = map(
+                str, key
+            )
             title = f"{dtype}, {device}" + (f", {threads} threads" if threads not in "01" else "")
-            origin = f"{source} on {machine} at {commit[:8]}"
+            origin = f"{source} {flags} on {machine} at {commit[:8]}; {environment}"
             for section, note, chosen, draw in _snapshots(rows):
                 name, labels = slug(*key, section, note), (section, routine, device, dtype)
                 heading, variants = (
@@ -147,7 +159,7 @@ class Gallery:
         if not len(rows):
             return None
         name, svg = (
-            slug(pairing.first, pairing.second, rows.machine_a.iloc[0]),
+            slug(pairing.first, pairing.second, rows.machine_a.iloc[0], rows.environment_a.iloc[0]),
             snapshot_charts.speed_ratios(rows),
         )
         title, variants = "Speed of the second side, over all cases", list(rows.variant_b.unique())

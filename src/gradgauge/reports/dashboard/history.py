@@ -35,6 +35,7 @@ class Key(NamedTuple):
     source: str
     machine: str
     environment: str
+    flags: str
 
     @property
     def case(self) -> str:
@@ -93,7 +94,7 @@ class Change:
         flags = {"routine": key.routine, "variant": self.variant, "workload": key.workload}
         flags |= {"dtype": key.dtype, "device": key.device, "threads": str(key.threads)}
         words = (f"--{name}={value}" for name, value in flags.items())
-        return shlex.join(["gradgauge", "compare", *commits, *words])
+        return shlex.join(["gradgauge", "compare", *commits, *shlex.split(key.flags), *words])
 
 
 @dataclass(frozen=True)
@@ -197,11 +198,11 @@ def _changes(
 
 
 def _undone(steps: list[Step]) -> Iterator[bool]:
-    """For each step: whether the series has gone back since, or the step is that going back."""
-    levels_left: list[float] = []
-    for step in steps:
-        halfway = (step.before + step.after) / 2
-        reverted = (steps[-1].after - halfway) * (step.after - halfway) < 0
+    """For each step: whether the series has gone back since, or it only mends an earlier rise."""
+    mended: list[float] = []
+    for index, step in enumerate(steps):
+        halfway, rise = (step.before + step.after) / 2, step.after > step.before
+        reverted = any((later.after > halfway) != rise for later in steps[index + 1 :])
         near = abs(step.after - step.before) / 4
-        yield reverted or any(abs(step.after - level) < near for level in levels_left)
-        levels_left += [step.before] * bool(reverted)
+        yield reverted or (not rise and any(abs(step.after - level) < near for level in mended))
+        mended += [step.before] * (reverted and rise)

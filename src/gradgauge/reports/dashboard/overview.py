@@ -11,7 +11,18 @@ from gradgauge.reports.dashboard.history import Change
 from gradgauge.reports.dashboard.revisions import Revision
 from gradgauge.reports.markdown import literal
 
-_CASE = ["source", "machine", "routine", "workload", "dtype", "device", "threads", "variant"]
+_CASE = [
+    "source",
+    "machine",
+    "routine",
+    "workload",
+    "dtype",
+    "device",
+    "threads",
+    "environment",
+    "flags",
+    "variant",
+]
 _MOST_IN_MARKDOWN = 20
 
 

@@ -51,9 +51,9 @@ def in_order(table: pd.DataFrame, folders: Iterable[Path]) -> tuple[pd.DataFrame
 
 
 def at_latest(table: pd.DataFrame) -> pd.DataFrame:
-    """The rows of the last revision that each source measured on each machine and device."""
-    last = table.groupby(["source", "machine", "device"]).revision.transform("max")
-    return table[table.revision == last]
+    """The rows of the last commit that each source measured on each machine and device."""
+    last = table.groupby(["source", "machine", "device"])[["commit", "dirty"]].transform("last")
+    return table[(table.commit == last.commit) & (table.dirty == last.dirty)]
 
 
 def _log(commits: set[str], folders: Iterable[Path]) -> dict[str, tuple[float, str]]:
