@@ -78,4 +78,4 @@ if __name__ == "__main__":
     optimi_counts_steps_for_the_group("AdamW")
     rprop = partial(torch.optim.Rprop, lr=1e-3)
     in_two_dtypes("Rprop, gradients of 1e-23", rprop, torch.float32, [torch.full((1,), 1e-23)] * 5)
-    in_two_dtypes("Rprop, 50 steady steps in bfloat16", rprop, torch.bfloat16, [torch.ones(1)] * 50)
+    in_two_dtypes("The same in bfloat16", rprop, torch.bfloat16, [torch.full((1,), 1e-23)] * 5)

@@ -5,6 +5,9 @@ M is a matrix of samples G, or the centred residuals fitted_i * G_i - L_i - cent
 
 from typing import Any
 
+from numba import types
+from numba.extending import overload
+
 from gradgauge_impl.kernels.compiler import inlined
 from gradgauge_impl.kernels.elements import DOUBLE, INDEX, advance, narrow, pointer, prefetch, widen
 from gradgauge_impl.kernels.threads import Kernel, share_of
@@ -28,11 +31,20 @@ def padded(columns: int) -> int:
     return (columns // LANES + 1) * LANES
 
 
-@inlined
 def _residuals(losses: int | None, stride: int, fitted: int, centre: int) -> Any:
-    if losses is None:
+    """The four as a tuple, or None. Numba settles which as it compiles."""
+    raise NotImplementedError("only kernels can call this")
+
+
+@overload(_residuals)
+def _typed_residuals(losses: int | None, stride: int, fitted: int, centre: int) -> Any:
+    def none(losses: int | None, stride: int, fitted: int, centre: int) -> Any:
         return None
-    return losses, stride, fitted, centre
+
+    def four(losses: int | None, stride: int, fitted: int, centre: int) -> Any:
+        return losses, stride, fitted, centre
+
+    return none if losses == types.none else four
 
 
 @inlined

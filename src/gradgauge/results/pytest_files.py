@@ -17,6 +17,7 @@ def is_pytest_benchmark(document: dict[str, Any]) -> bool:
 
 def pytest_rows(document: dict[str, Any]) -> Iterator[Row]:
     machine, commit = document["machine_info"], document.get("commit_info") or {}
+    revision = str(commit.get("id") or "unknown").replace("unversioned", "unknown")
     for benchmark in document["benchmarks"]:
         extra, stats = benchmark.get("extra_info") or {}, benchmark["stats"]
         ours = {"routine", "workload", "variant", "role", "versions"} <= set(extra)
@@ -25,7 +26,7 @@ def pytest_rows(document: dict[str, Any]) -> Iterator[Row]:
             f"python {machine.get('python_version')}",
         ]
         origin = Origin(
-            "pytest-benchmark", str(commit.get("id") or "unknown").replace("unversioned", "unknown"), bool(commit.get("dirty")),
+            "pytest-benchmark", revision, bool(commit.get("dirty")),
             str(document.get("datetime") or "unknown"), str(machine.get("node") or "unknown"),
             ", ".join(map(str, filter(None, [*parts, ours and extra.get("environment")]))),
         )  # fmt: skip
