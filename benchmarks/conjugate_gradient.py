@@ -156,6 +156,8 @@ MATRICES = [
     *regimes.LAYOUTS,
 ]
 HARD = [
+    # Well conditioned, and with rows left over from any grouping.
+    HardInputs(random_system, (303, 41), (), ["ordinary"], suffix="odd", searched=False),
     HardInputs(random_system, (300, 40), ("grad_logp",), MATRICES),
     HardInputs(random_system, (300, 40), ("b",), [*regimes.SCALES, *regimes.VALUES], suffix="b"),
     HardInputs(
