@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _undisturbed(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))  # A command may add a project's folders.
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # It disables a child's benchmarks.
     torch.set_num_threads(1)
 
 

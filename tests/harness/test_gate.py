@@ -158,10 +158,11 @@ def test_a_shallow_clone_gets_the_fetch_that_works(gradgauge, simple, tmp_path, 
 
 
 def test_an_interruption_leaves_nothing_behind(simple, tmp_path):
-    (tmp_path / "scratch").mkdir()
+    scratch = tmp_path / ("too long for a socket " * 5)
+    scratch.mkdir()
     write(simple, third=f"(open({str(tmp_path / 'started')!r}, 'w'), time.sleep(600))")
     before = repository_state(simple)
-    environment = os.environ | {"TMPDIR": str(tmp_path / "scratch")}
+    environment = os.environ | {"TMPDIR": str(scratch)}
     command = [sys.executable, "-m", "gradgauge", "compare", "HEAD"]
     with subprocess.Popen(command, cwd=simple, env=environment) as process:
         while not (tmp_path / "started").exists() and process.poll() is None:
@@ -169,7 +170,7 @@ def test_an_interruption_leaves_nothing_behind(simple, tmp_path):
         process.send_signal(signal.SIGTERM)
         assert process.wait(120) == 130
     assert repository_state(simple) == before
-    assert not list((tmp_path / "scratch").glob("gradgauge-*"))
+    assert not list(scratch.glob("gradgauge-*"))
 
 
 def test_bisect_blames_each_commit_and_skips_those_that_do_not_import(gradgauge, tmp_path):

@@ -2,6 +2,7 @@
 
 import faulthandler
 import multiprocessing
+import multiprocessing.util
 import os
 import pickle
 import signal
@@ -19,6 +20,9 @@ from gradgauge import _autoload
 # Imported once by the fork server. None of them starts a thread pool or touches a device.
 _PRELOADED = ["gradgauge.cli", "torch._dynamo", "numba"]
 _POLL_SECONDS = 0.5
+# A socket's path has at most 103 bytes, and the fork server's adds 32 to its folder's.
+_LONGEST_SOCKET_FOLDER = 71
+_SOCKET_FOLDER_LOCK = threading.Lock()
 
 
 class WorkerLost(Exception):
@@ -127,7 +131,20 @@ def _context() -> Any:
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
+    _choose_socket_folder()
     return context
+
+
+def _choose_socket_folder() -> None:
+    """multiprocessing keeps the first temporary folder that it makes, however long its path."""
+    with _SOCKET_FOLDER_LOCK:
+        usual = tempfile.gettempdir()
+        if len(os.fsencode(usual)) > _LONGEST_SOCKET_FOLDER:
+            tempfile.tempdir = "/tmp"
+            try:
+                multiprocessing.util.get_temp_dir()
+            finally:
+                tempfile.tempdir = usual
 
 
 def _serve(

@@ -205,4 +205,5 @@ def _undone(steps: list[Step]) -> Iterator[bool]:
         reverted = any((later.after > halfway) != rise for later in steps[index + 1 :])
         near = abs(step.after - step.before) / 4
         yield reverted or (not rise and any(abs(step.after - level) < near for level in mended))
-        mended += [step.before] * (reverted and rise)
+        if reverted and rise:
+            mended.append(step.before)
