@@ -154,7 +154,8 @@ def markdown(found: Overview, problems: list[str]) -> str:
         "Regressions": [of_change(change) for change in found.regressions],
         "Improvements": [of_change(change) for change in found.improvements],
         "Speed against the fastest peer": [
-            literal(f"{routine} on {device}, {machine}: ")
+            literal(f"{routine} on {device}, {machine}:")
+            + " "
             + " to ".join(dict.fromkeys(figures.times(rows[end]["speed"]) for end in (0, -1)))
             for (routine, device, machine), rows in by_routine(found.standings).items()
         ],
