@@ -11,6 +11,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 # Names and reasons are text, whatever brackets and colons they hold.
 console = Console(markup=False, highlight=False, emoji=False)
+if not console.is_terminal:  # A log has no width of its own, and 80 would fold the tables.
+    console.width = max(console.width, 120)
 errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 Item = TypeVar("Item")

@@ -99,7 +99,7 @@ def _table(routine: str, groups: dict[Setting, list[Line]]) -> Table:
     for setting, lines in groups.items():
         table.add_row(Text(setting_label(setting), "cyan"))
         for line in lines:
-            name = Text(f"  {line.result.variant}", "bold" if line.result.role == "subject" else "")
+            name = Text(f" {line.result.variant}", "bold" if line.result.role == "subject" else "")
             cells = (getattr(line, field) for field in columns.values())
             table.add_row(name, *cells, status_text(line.result, line.verdict))
     return table
