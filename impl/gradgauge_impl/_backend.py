@@ -42,4 +42,4 @@ def _obstacle(tensors: tuple[Tensor, ...]) -> str | None:
             return "this processor has no float16 conversion instructions"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "the kernels do not work under torch.func or forward-mode differentiation"
-    return "torch.jit.trace cannot record a kernel" if torch.jit.is_tracing() else None
+    return "torch.jit.trace cannot record a kernel" if torch.jit.is_tracing() else None  # type: ignore[attr-defined, no-untyped-call]

@@ -133,13 +133,19 @@ def histories(
             f"these results need {groups.ngroups:,} charts of history, and the limit is "
             f"{MOST_CHARTS:,}. Give fewer machines at a time."
         )
-    for fields, rows in groups:
-        key = Key._make(fields)
+    keyed = ((Key._make(fields), rows) for fields, rows in groups)
+    for key, rows in sorted(keyed, key=lambda each: _reading_order(each[0])):
         if (rows.status != "unavailable").any():
             place = key.source, key.machine, key.environment
             history = History(key, labels[place], rows)
             _fill(history, np.searchsorted(axes[place], rows.revision), project)
             yield history
+
+
+def _reading_order(key: Key) -> tuple[str | int, ...]:
+    """A case's metrics stand together, and the usual case comes first."""
+    unusual = key.device != "cpu", key.device, key.threads, key.dtype != "float32", key.dtype
+    return key.routine, key.workload, *unusual, _METRICS.index(key.metric)
 
 
 def _fill(history: History, places: NDArray[np.intp], project: Project) -> None:
