@@ -165,6 +165,8 @@ def test_a_command_that_cannot_do_its_job_exits_2(gradgauge, project, arguments,
     [
         ("pyproject.toml", "[tool.gradgauge]\nsuit = 'suite'", "Did you mean 'suite'?"),
         ("pyproject.toml", "[tool.gradgauge]\nsuite = 'gone'", "is not a folder"),
+        ("pyproject.toml", "[tool.gradgauge]\nsuite = ''", "needs the folder"),
+        ("pyproject.toml", "[tool.gradgauge]\nsource = '.'", "needs the folder"),
         ("pyproject.toml", "[tool.gradgauge", "cannot read"),
         ("suite/toy.py", "x = 1\ny = 1 / 0", "toy.py, line 2: ZeroDivisionError"),
         ("suite/toy.py", "", "declares no routine"),

@@ -62,6 +62,10 @@ def _project(root: Path, table: Any) -> Project:
             raise unknown("[tool.gradgauge] key", key, _KEYS)
     if not table:
         return Project(_bundled_suite())
+    if not table.get("suite"):
+        raise UsageError(
+            '[tool.gradgauge] needs the folder of your declarations, such as suite = "benchmarks"'
+        )
     table = {"source": "src" if (root / "src").is_dir() else ".", "devices": ["cpu"]} | table
     for key in ("suite", "source"):
         if not isinstance(table.get(key), str) or not (root / table[key]).is_dir():
