@@ -87,9 +87,11 @@ def test_every_name_that_we_call_is_in_the_wheel():
     )
     for word in ("requested_bytes", "allocated_bytes", *npu._VARIABLES):
         assert word.encode() in binaries
-    announcements = re.findall(rb"CAUTION: The operator '?aten::[ -~]+", binaries)
-    assert len(announcements) > 3
-    assert all(npu.ANNOUNCEMENT.search(text.decode()) for text in announcements)
+    cautions = re.findall(rb"CAUTION: The operator '?aten::[ -~]+", binaries)
+    # The others are about an ignored argument.
+    fall_back = [b"CPU" in text for text in cautions]
+    assert sum(fall_back) > 3
+    assert [bool(npu.ANNOUNCEMENT.search(text.decode())) for text in cautions] == fall_back
 
 
 def test_the_stand_in_names_what_the_wheel_lacks(tmp_path):
