@@ -16,6 +16,7 @@ from gradgauge import Workload, models
 from gradgauge.cases import Setting
 from gradgauge.declarations.hard import Maker
 from gradgauge.declarations.suite import load_suite
+from gradgauge.gate.pairs import keep_freed_memory
 from gradgauge.measurements import memory, timing
 from gradgauge.measurements.kinds import open_trial
 from gradgauge.measurements.trial import Call
@@ -74,6 +75,7 @@ def _run(call: Call, threads: int) -> None:
 
 
 def main() -> None:
+    keep_freed_memory()  # Or only the larger size would pay for fresh pages at every call.
     print(f"{'routine':20} time at 10x   peak at 10x   two threads")
     for name in _SIZED:
         time, peak, speed = ratios(name)

@@ -25,6 +25,16 @@ def test_the_figures():
     assert graded([3.0, 4.5], [3.0, 4.0], Bound(absolute=0.1, relative=0.25)).bound_used == 0.5
 
 
+def test_a_large_tensor_is_graded_as_a_whole():
+    want = torch.ones(1000, 400, dtype=torch.float64)
+    got = want.float()
+    got[3, 1], got[987, 65] = 4, 5
+    check = grade("value", got, want, Bound(norm=1e-3))
+    assert check.detail == "[987, 65] is 5, should be 1"
+    assert (check.largest_error, check.ulps) == (4, 2**25)
+    assert check.error == pytest.approx(5 / math.sqrt(400_000))
+
+
 @pytest.mark.parametrize("bound", [Bound(absolute=1, relative=1), Bound(norm=1)])
 @pytest.mark.parametrize(
     ("got", "want"), [(NAN, 1), (INF, 1), (1, INF), (-INF, INF), (1, NAN), (NAN, INF)]

@@ -131,14 +131,14 @@ class _Side:
 
 
 def _serve(suite: Suite, tree: Tree, channel: Channel) -> None:
-    _keep_freed_memory()
+    keep_freed_memory()
     side = _Side(suite, tree)
     while True:
         method, *arguments = channel.receive()
         channel.send(getattr(side, method)(*arguments))
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Stop glibc from returning memory to the system.
 
     Whether it does depends on the accidents of a process's heap, and the page faults that follow

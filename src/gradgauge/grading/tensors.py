@@ -1,7 +1,7 @@
 """Grading tensors against the oracle's."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +14,7 @@ from gradgauge.grading.msprobe import ErrorSums
 
 # Under a bound on the norm, smaller elements count their units in the last place as if this large.
 _SMALLEST_COUNTED = 1e-5
+_BLOCK_ELEMENTS = 1 << 16
 
 
 def grade(
@@ -26,7 +27,7 @@ def grade(
     if not got.is_floating_point():
         return _grade_integers(quantity, got.cpu(), want)
 
-    magnitude = want.abs().nan_to_num_(0, 0, 0)
+    magnitude = _magnitudes(want)
     factor = precision(got.dtype)
     slack = rounding(magnitude, got.dtype) if got.dtype in HALF_DTYPES else 0 * magnitude
     if bound.norm:
@@ -64,6 +65,15 @@ class Piece:
     slack: Tensor
 
 
+def in_blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Views of the same rows of each. Temporaries of a large tensor would cost page faults."""
+    first = tensors[0]
+    if first.numel() <= _BLOCK_ELEMENTS:
+        return iter([tensors])
+    rows = max(_BLOCK_ELEMENTS * len(first) // first.numel(), 1)
+    return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+
+
 def grade_by_norm(quantity: str, pieces: Iterable[Piece], limit: float, size: float) -> Check:
     """The L2 norm of the error beyond the slack must be within `limit`.
 
@@ -74,20 +84,23 @@ def grade_by_norm(quantity: str, pieces: Iterable[Piece], limit: float, size: fl
     for piece in pieces:
         if not piece.got.numel():
             continue
-        distance = distances(piece.got, piece.want)
-        beyond = (distance - piece.slack.nan_to_num(0, 0, 0)).clamp_min_(0)
-        error, excess = math.hypot(error, l2(distance)), math.hypot(excess, l2(beyond))
-        slack = math.hypot(slack, l2(piece.slack))
-        peaks = float(beyond.max()), float(distance.max())
-        largest = max(largest, peaks[1])
-        magnitude = piece.want.abs().nan_to_num_(0, 0, 0)
-        sums.add(distance, magnitude)
-        magnitude.clamp_min_(_SMALLEST_COUNTED * float(magnitude.max()))
-        ulps = max(ulps, _ulps(distance, magnitude, piece.got.dtype))
-        floor = unit_roundoff(piece.got.dtype)
-        if peaks > worst:
-            ranking = beyond if peaks[0] else distance
-            worst, detail = peaks, worst_element(piece.name, piece.got, piece.want, ranking)
+        floor, first_row = unit_roundoff(piece.got.dtype), 0
+        top = max(float(_magnitudes(want).max()) for (want,) in in_blocks(piece.want))
+        for got, want, free in in_blocks(piece.got.detach().cpu(), piece.want, piece.slack):
+            distance = distances(got, want)
+            beyond = (distance - free.nan_to_num(0, 0, 0)).clamp_min_(0)
+            error, excess = math.hypot(error, l2(distance)), math.hypot(excess, l2(beyond))
+            slack = math.hypot(slack, l2(free))
+            peaks = float(beyond.max()), float(distance.max())
+            largest = max(largest, peaks[1])
+            magnitude = _magnitudes(want)
+            sums.add(distance, magnitude)
+            magnitude.clamp_min_(_SMALLEST_COUNTED * top)
+            ulps = max(ulps, _ulps(distance, magnitude, got.dtype))
+            if peaks > worst:
+                ranking = beyond if peaks[0] else distance
+                worst, detail = peaks, worst_element(piece.name, got, want, ranking, first_row)
+            first_row += len(got) if got.dim() else 0
     return Check(
         quantity,
         ratio(excess, limit),
@@ -126,13 +139,13 @@ def _same_leaf(first: object, second: object) -> bool:
     )
 
 
-def worst_element(name: str, got: Tensor, want: Tensor, ranking: Tensor) -> str:
+def worst_element(name: str, got: Tensor, want: Tensor, ranking: Tensor, first_row: int = 0) -> str:
     index = (
         tuple(map(int, torch.unravel_index(ranking.argmax(), ranking.shape)))
         if ranking.dim()
         else ()
     )
-    place = f"{name}{list(index)} " if index else f"{name} ".lstrip()
+    place = f"{name}{[first_row + index[0], *index[1:]]} " if index else f"{name} ".lstrip()
     digits = 17 if got.dtype == torch.float64 else 9
     return f"{place}is {got[index].item():.{digits}g}, should be {want[index].item():.{digits}g}"
 
@@ -150,6 +163,10 @@ def ratio(part: float, whole: float) -> float:
     if part == 0:
         return 0.0
     return part / whole if whole else math.inf
+
+
+def _magnitudes(want: Tensor) -> Tensor:
+    return want.abs().nan_to_num_(0, 0, 0)
 
 
 def _ulps(distance: Tensor, magnitude: Tensor, dtype: torch.dtype) -> float:

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from gradgauge.declarations.workload import Inputs
 from gradgauge.grading.bounds import compute_dtype, rounding
+from gradgauge.grading.tensors import in_blocks
 from gradgauge.measurements.trial import copy_to
 
 Factory = Callable[..., Optimizer]
@@ -107,9 +108,11 @@ class Allowance:
     def add_step(self) -> None:
         for total, weight, carrier in self._each():
             if carrier is None:
-                total.add_(rounding(weight.abs().add_(total), self._dtype), alpha=self._writes)
+                for part, values in in_blocks(total, weight):
+                    part.add_(rounding(values.abs().add_(part), self._dtype), alpha=self._writes)
             else:
-                total += rounding(carrier, compute_dtype(self._dtype))
+                for part, values in in_blocks(total, carrier):
+                    part.add_(rounding(values, compute_dtype(self._dtype)))
 
     def slack(self) -> list[Tensor]:
         """For each weight. One that is derived from a carrier is rounded once more."""
