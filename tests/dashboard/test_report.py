@@ -134,6 +134,15 @@ def test_two_sides_get_a_ratio_a_crossover_and_a_grade(tmp_path):
     assert pairing.rows.speed.tolist() == [0.1, 10, 50]
     assert pairing.rows.grade.tolist() == ["L0", "L0", "inputs differ"]
     assert pairing.crossovers[0].verdict == "npu on npu-box overtakes at about 100,000 elements"
+    assert pairing.origin == "run on cpu-box and npu-box"
+
+
+def test_sides_with_no_figure_in_common_are_not_paired(tmp_path):
+    counted = case(None, device="npu-standin")
+    counted.record("operations", 5)
+    found = collect([write_ours(tmp_path / "run", [case(1), counted])])
+    assert set(found.table.device) == {"cpu", "npu-standin"}
+    assert sides.pairings(found.table, found.runs) == []
 
 
 @pytest.mark.parametrize(("levels", "culprit"), [((2, 1, 2), 2), ((1, 2, 1, 2), 3)])

@@ -100,7 +100,7 @@ def _cells(change: Change) -> list[str]:
     for metric, wording in (("peak_memory", figures.size), ("error", figures.error)):
         sides = (side.metrics.get(metric) for side in (change.base, change.head))
         cells.append(
-            " → ".join(dict.fromkeys(wording(side.value) if side else "none" for side in sides))
+            " → ".join(dict.fromkeys(wording(side.value) if side else "n/a" for side in sides))
         )
     return cells
 

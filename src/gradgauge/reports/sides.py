@@ -37,6 +37,11 @@ class Pairing:
     rows: pd.DataFrame
     crossovers: list[Crossover]
 
+    @property
+    def origin(self) -> str:
+        machines = dict.fromkeys([*self.rows.machine_a, *self.rows.machine_b])
+        return f"{', '.join(self.rows.source.unique())} on {' and '.join(machines)}"
+
 
 def by_case(table: pd.DataFrame) -> pd.DataFrame:
     """A row for each case, with a column for each metric."""
@@ -65,7 +70,8 @@ def pairings(table: pd.DataFrame, runs: Iterable[Run]) -> list[Pairing]:
     sides.sort(key=lambda side: side.device.iloc[0] != "cpu")
     found = []
     for first, second in itertools.combinations(sides, 2):
-        if len(rows := _match(first, second)):
+        rows = _match(first, second)
+        if any((rows[f"{name}_a"] + rows[f"{name}_b"]).notna().any() for name in _FIGURES):
             rows["grade"] = [_grade(row, checks) for row in rows.to_dict("records")]
             names = _label(first, second), _label(second, first)
             devices = first.device.iloc[0], second.device.iloc[0]
@@ -78,8 +84,8 @@ def cells(row: Any) -> tuple[str, ...]:
 
     def both(metric: str, wording: Any) -> str:
         values = (getattr(row, f"{metric}_{side}") for side in "ab")
-        texts = ["none" if math.isnan(value) else wording(value) for value in values]
-        return " / ".join(texts) if set(texts) != {"none"} else ""
+        texts = ["n/a" if math.isnan(value) else wording(value) for value in values]
+        return " / ".join(texts) if set(texts) != {"n/a"} else ""
 
     speed = figures.times(row.speed) if math.isfinite(row.speed) else ""
     memory, error = both("peak_memory", figures.size), both("error", figures.error)
