@@ -22,8 +22,8 @@ _METRICS = {"1 MB more": "peak_memory", "ten times the error": "error"}
 Count = Annotated[int, typer.Option(min=0)]
 
 
-def gate_fails(repository: Repository, change: str, routine: str | None) -> bool:
-    """What `gradgauge compare` does, less the start of its own process."""
+def gate_fails(repository: Repository, change: str, routine: str) -> bool:
+    """What `gradgauge compare` does, less the start of its process. No name means all routines."""
     suite = load_suite(repository.project.suite)
     # One routine runs without its kernels, which each of hundreds of runs would compile anew.
     filters = Filters([routine], ["portable"], quick=True) if routine else Filters(quick=True)
@@ -95,11 +95,9 @@ def main(
             with busy_processes(count):
                 for change, runs in counts.items():
                     report(f"gradgauge, {change}", runs, partial(gate_fails, repository, change))
-                report(
-                    "gradgauge, whole gate, unchanged",
-                    whole,
-                    lambda _: gate_fails(repository, "unchanged", None),
-                )
+                for change in ("unchanged", "5% slower"):
+                    every_routine = partial(gate_fails, repository, change)
+                    report(f"gradgauge, whole gate, {change}", whole, every_routine, ("",))
                 for change in ("1 MB more", "ten times the error"):
                     report(
                         f"gradgauge, {change}",
