@@ -40,9 +40,9 @@ softplus = FunctionRoutine(
 """
 
 
-def verified(routine, workload, variant, dtype="float32"):
+def verified(routine, workload, variant, dtype="float32", seed=0):
     job = Job(routine, Group(Setting(routine.name, workload, dtype, "cpu", 1), (variant,)))
-    verify(job, seed=0)
+    verify(job, seed=seed)
     return job.results[variant]
 
 
@@ -96,6 +96,19 @@ def test_drift_is_a_curve_and_a_bad_yardstick_excuses_nothing():
     assert [name for name, check in checks.items() if not check.passed] == ["drift"]
     curve = dict(checks["drift"].curve)
     assert curve[1000] < 1e-6 < 0.01 < curve[2000]
+
+
+@pytest.mark.parametrize(("dtype", "seed"), [("bfloat16", 10), ("float16", 19), ("float16", 1)])
+def test_decay_that_cancels_a_gradient_is_no_alarm_but_wrong_decay_is(dtype, seed):
+    right = rmsprop.variant("portable")
+
+    def wrong(params, weight_decay):
+        return right.load()(params, weight_decay=1.01 * weight_decay)
+
+    routine = replace(rmsprop, variants=[Variant("wrong", wrong), *rmsprop.variants])
+    assert verified(routine, "ordinary_decay", "portable", dtype, seed).status == "ok"
+    checks = verified(routine, "ordinary_decay", "wrong", dtype, seed).checks
+    assert "drift" in [check.quantity for check in checks if not check.passed]
 
 
 def overwrites(logits):

@@ -11,10 +11,8 @@ from gradgauge.declarations.routine import Evaluation, OptimizerRoutine
 from gradgauge.grading.bounds import compute_dtype, precision, rounding, unit_roundoff
 from gradgauge.grading.checks import Check
 from gradgauge.grading.tensors import Piece, grade_by_norm, identical, l2
-from gradgauge.measurements.stepping import Stepper
+from gradgauge.measurements.stepping import ROUNDINGS_PER_STEP, Stepper
 from gradgauge.measurements.trajectory import follow
-
-_ROUNDINGS_PER_STEP = 4
 
 
 def check_one_step(
@@ -23,7 +21,7 @@ def check_one_step(
     """Takes the variant's step."""
     oracle, shaken = (stepper.resumed(routine.oracle, torch.float64, "cpu") for _ in range(2))
     (waypoint,) = follow(oracle, [oracle.taken + 1], dtype, routine.carrier).values()
-    _step_shaken(shaken, _ROUNDINGS_PER_STEP * unit_roundoff(compute_dtype(dtype)), routine.carrier)
+    _step_shaken(shaken, ROUNDINGS_PER_STEP * unit_roundoff(compute_dtype(dtype)), routine.carrier)
     stepper.step()
 
     tolerance = routine.tolerance * precision(dtype)
@@ -72,7 +70,7 @@ def _grade_states(
         if name in right and got.shape == right[name].shape:
             want = right[name].double()
             # A few roundings, because near the bottom of the range each product rounds coarsely.
-            piece = Piece(name, got, want, _ROUNDINGS_PER_STEP * rounding(want, got.dtype))
+            piece = Piece(name, got, want, ROUNDINGS_PER_STEP * rounding(want, got.dtype))
             limit = max(tolerance * l2(want), l2(want - blurred[name]))
             check = grade_by_norm("state", [piece], limit, l2(want))
             yield Check("state", check.bound_used, check.detail)

@@ -7,7 +7,7 @@ import torch
 
 from gradgauge.declarations.routine import OptimizerRoutine
 from gradgauge.declarations.variant import Variant
-from gradgauge.grading.bounds import precision, unit_roundoff
+from gradgauge.grading.bounds import HALF_DTYPES, precision, unit_roundoff
 from gradgauge.grading.checks import Check, worst_of_each
 from gradgauge.grading.tensors import identical
 from gradgauge.measurements import trajectory
@@ -35,17 +35,16 @@ class OptimizerTrial(Trial[OptimizerRoutine]):
         return Call(optimizer.step, reverse_gradients, state=lambda: list(optimizer.state.values()))
 
     def consult_oracle(self) -> None:
-        oracle = Stepper(self.routine.oracle, self.inputs, self.options, torch.float64, "cpu")
         steps = step_count(self.inputs)
         stops = trajectory.checkpoints(steps) if "history" in self.inputs else [steps]
         self._path = trajectory.follow(
-            oracle, stops, self.dtype, self.routine.carrier, self.routine.weight_roundings
+            self._oracle(), stops, self.dtype, self.routine.carrier, self.routine.weight_roundings
         )
+        if self.dtype in HALF_DTYPES:
+            trajectory.allow_for_storage(self._path, self._oracle(), self.dtype)
         if self.routine.roundings:
             jitter = self.routine.roundings / _TIMES_THE_JITTER * unit_roundoff(self.dtype)
-            oracle = Stepper(
-                self.routine.oracle, self.inputs, self.options, torch.float64, "cpu", jitter
-            )
+            oracle = self._oracle(jitter)
             for stop, waypoint in self._path.items():
                 while oracle.taken < stop:
                     oracle.step()
@@ -91,6 +90,9 @@ class OptimizerTrial(Trial[OptimizerRoutine]):
     def _tolerance(self) -> float:
         rounded = self.routine.roundings * unit_roundoff(self.dtype)
         return max(self.routine.tolerance * precision(self.dtype), rounded)
+
+    def _oracle(self, jitter: float = 0.0) -> Stepper:
+        return Stepper(self.routine.oracle, self.inputs, self.options, torch.float64, "cpu", jitter)
 
     def _start(self, factory: Factory) -> Stepper:
         return Stepper(factory, self.inputs, self.options, self.dtype, self.device.place)

@@ -17,6 +17,8 @@ from gradgauge.measurements.trial import copy_to
 Factory = Callable[..., Optimizer]
 # Without a history: enough for every piece of state to be written, read back and used.
 _SHORT_RUN = 3
+# What the arithmetic of one step may cost.
+ROUNDINGS_PER_STEP = 4
 
 
 def step_count(inputs: Inputs) -> int:
@@ -65,8 +67,12 @@ class Stepper:
                 if rate is not None:
                     group["lr"] = rate * float(self._inputs["lr_factors"][self.taken])
 
-    def step(self) -> None:
+    def step(self, gradient_factor: float = 1.0) -> None:
         self.feed()
+        if gradient_factor != 1:
+            for param in self.params:
+                if param.grad is not None:
+                    param.grad *= gradient_factor
         self.optimizer.step()
         self.taken += 1
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from gradgauge.grading.bounds import compute_dtype, unit_roundoff
 from gradgauge.grading.checks import WORST, Check
 from gradgauge.grading.tensors import Piece, distances, grade_by_norm, l2, ratio
-from gradgauge.measurements.stepping import Allowance, Stepper
+from gradgauge.measurements.stepping import ROUNDINGS_PER_STEP, Allowance, Stepper
 
 # From this many steps on, the limit on drift is set by the yardstick.
 LONG_RUN = 1000
@@ -81,6 +82,24 @@ def follow(
                 weights, allowance.slack(), travelled, oracle.taken - first
             )
     return path
+
+
+def allow_for_storage(path: dict[int, Waypoint], oracle: Stepper, dtype: torch.dtype) -> None:
+    """Give each weight the slack that a fresh oracle needs if it stores its weights in `dtype`.
+
+    Its gradients are also off by the roundings of a step. It needs more than the roundings add up
+    to only where they feed back, as when weight decay cancels a gradient that is then normalised.
+    """
+    factor = 1 - ROUNDINGS_PER_STEP * unit_roundoff(compute_dtype(dtype))
+    for stop, waypoint in path.items():
+        while oracle.taken < stop:
+            oracle.step(factor)
+            for weight in oracle.weights:
+                weight.copy_(weight.to(dtype))
+        for slack, stored, exact in zip(
+            waypoint.slack, oracle.weights, waypoint.weights, strict=True
+        ):
+            slack.clamp_min_((stored - exact).abs_().nan_to_num_(0, 0, 0))
 
 
 class Drift:
