@@ -46,10 +46,8 @@ def _step_shaken(oracle: Stepper, amount: float, carrier: str | None) -> None:
     gradient can in a lone weight, it moves it more, and no arithmetic in this precision could do
     better.
     """
-    oracle.feed()
-    for param in oracle.params:
-        if param.grad is not None:
-            param.grad *= 1 - amount
+    for param, grad in zip(oracle.params, oracle.gradients(oracle.taken), strict=True):
+        if grad is not None:
             state = oracle.optimizer.state[param]
             for name, entry in state.items():
                 if (
@@ -58,7 +56,7 @@ def _step_shaken(oracle: Stepper, amount: float, carrier: str | None) -> None:
                     and entry.is_floating_point()
                 ):
                     state[name] = entry * (1 + amount)
-    oracle.optimizer.step()
+    oracle.step(1 - amount)
 
 
 def _grade_states(
