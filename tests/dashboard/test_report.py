@@ -6,7 +6,9 @@ import pytest
 from stored_results import case, write_asv, write_ours
 from studies import change_points
 
+from gradgauge import Check
 from gradgauge.reports import sides
+from gradgauge.reports.accuracy_charts import drift_chart
 from gradgauge.reports.dashboard.steps import noisy_steps
 from gradgauge.results.table import collect
 from support import commit_all
@@ -135,6 +137,16 @@ def test_two_sides_get_a_ratio_a_crossover_and_a_grade(tmp_path):
     assert pairing.rows.grade.tolist() == ["L0", "L0", "inputs differ"]
     assert pairing.crossovers[0].verdict == "npu on npu-box overtakes at about 100,000 elements"
     assert pairing.origin == "run on cpu-box and npu-box"
+
+
+def test_a_drift_within_one_decade_has_labels_and_one_of_zero_draws():
+    def chart(*drifts):
+        result = case(1)
+        result.checks = [Check("drift", 0.1, curve=list(zip((1, 2000), drifts, strict=True)))]
+        return drift_chart([result])
+
+    assert all(label in chart(3e-8, 5e-8) for label in ("08</text>", "07</text>"))
+    assert "distance travelled" in chart(0.0, 0.0)
 
 
 def test_sides_with_no_figure_in_common_are_not_paired(tmp_path):

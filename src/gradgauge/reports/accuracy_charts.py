@@ -78,7 +78,10 @@ def drift_chart(results: list[CaseResult], dtype: str = "float32") -> str | None
         columns = min(len(regimes), 3)
         rows = -(-len(regimes) // columns)
         figure = Figure(figsize=(11, 0.6 + 2.5 * rows), layout="constrained")
-        panels = {name: figure.add_subplot(rows, columns, i + 1) for i, name in enumerate(regimes)}
+        panels = {
+            name: figure.add_subplot(rows, columns, place, xscale="log", yscale="log")
+            for place, name in enumerate(regimes, 1)
+        }
         handles = {}
         for result, check in runs:
             if (axes := panels.get(result.setting.workload)) is None:
@@ -92,7 +95,10 @@ def drift_chart(results: list[CaseResult], dtype: str = "float32") -> str | None
                     check.first_not_finite, color=shade, ls=":"
                 )
         for name, axes in panels.items():
-            axes.set(title=name, xscale="log", yscale="log", xlabel="step")
+            axes.set(title=name, xlabel="step")
+            # Whole decades, because only they get a label.
+            low, high = np.log10(axes.get_ylim())
+            axes.set_ylim(10 ** np.floor(low), 10 ** np.ceil(high))
             axes.xaxis.set_major_formatter("{x:,.0f}")
             axes.yaxis.set_major_formatter("{x:.0e}")
             axes.minorticks_off()
