@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 import pytest
 
 from gradgauge.gate.record import read_comparison
+from gradgauge.gate.sequential import LOOKS
 from support import FIXTURES, commit_all, git, make_project
 
 SUITE = """
@@ -29,9 +30,18 @@ globals().update({name: routine(name) for name in NAMES})
 RIGHT = "x / 3"
 LARGER = "(torch.empty(250_000), x / 3)[1]"
 COARSER = "x / 3 * (1 + 2**-20)"
-# With these settings time cannot decide anything, so the tests do not depend on the machine.
-UNTIMED = ["--budget", 1]
-SETTINGS = '[tool.gradgauge]\nsuite = "suite"\n[tool.gradgauge.thresholds]\ntime = 0.99\n'
+# One pair of workers gives no verdict on time, however fast the machine is.
+UNTIMED = ["--budget", 0]
+SETTINGS = '[tool.gradgauge]\nsuite = "suite"\n[tool.gradgauge.thresholds]\n'
+# In a worker that imports this, time passes only when a subject says so.
+FAKE_CLOCK = """
+now = [0.0]
+time.perf_counter = time.thread_time = lambda: now[0]
+
+def taking(seconds, result):
+    now[0] += seconds
+    return result
+"""
 
 
 def project_with(folder, *names):
@@ -42,9 +52,10 @@ def project_with(folder, *names):
     return folder
 
 
-def write(project, **bodies):
+def write(project, preamble="", **bodies):
     functions = "".join(f"def {name}(x):\n    return {body}\n" for name, body in bodies.items())
-    (project / "src/thirds/__init__.py").write_text(f"import os, time, torch\n{functions}")
+    source = f"import os, time, torch\n{preamble}{functions}"
+    (project / "src/thirds/__init__.py").write_text(source)
 
 
 def regressions(folder):
@@ -98,7 +109,33 @@ def test_every_kind_of_regression_and_nothing_else(gradgauge, tmp_path, monkeypa
     same = read_comparison(project / "reports/compare/comparison.json").changes[0]
     assert same.base.imported.keys() == same.head.imported.keys() == {"thirds/__init__.py"}
     assert same.base.imported != same.head.imported
-    assert len(same.log_ratios) >= 1
+    assert (same.time.pairs, same.time.verdict) == (1, "inconclusive")
+
+
+def test_each_verdict_on_time_on_a_fake_clock(gradgauge, tmp_path):
+    ratios = {"same": 1.01, "slower": 1.05, "faster": 0.9, "tolerated": 1.05, "mended": 3}
+    project = project_with(tmp_path, *ratios)
+    (project / "pyproject.toml").write_text(
+        f"{SETTINGS}[tool.gradgauge.routines.tolerated]\ntime = 0.1"
+    )
+    before = dict.fromkeys(ratios, f"taking(0.01, {RIGHT})") | {"mended": "taking(0.01, x)"}
+    write(project, FAKE_CLOCK, **before)
+    commit_all(project, "Before")
+    after = {name: f"taking({0.01 * ratio}, {RIGHT})" for name, ratio in ratios.items()}
+    write(project, FAKE_CLOCK, **after)
+
+    finished = gradgauge("compare", "HEAD", "--budget", 600, cwd=project)
+    assert finished.status == 1
+    changes = read_comparison(project / "reports/compare/comparison.json").changes
+    times = {change.head.setting.routine: change.time for change in changes}
+    assert {name: each.ratio for name, each in times.items()} == pytest.approx(ratios)
+    assert {name: each.verdict for name, each in times.items()} == {
+        "same": "same", "slower": "slower", "faster": "faster", "tolerated": "same",
+        "mended": "slower",
+    }  # fmt: skip
+    assert {each.pairs for each in times.values()} == {LOOKS[0]}
+    assert "2 of 5 cases regressed" in finished.out
+    assert "5.0% slower" in finished.out
 
 
 def test_a_package_that_the_base_lacks_is_not_taken_from_the_working_tree(
@@ -236,10 +273,14 @@ def test_asv_histories_merge_or_stay_as_they_were(gradgauge, tmp_path):
 
 
 def test_calibrate_reports_its_counts(gradgauge, simple):
-    finished = gradgauge("calibrate", "--seconds", 1, "--budget", 60, cwd=simple)
+    write(simple, FAKE_CLOCK, third=f"taking(0.01, {RIGHT})")
+    finished = gradgauge("calibrate", "--seconds", 0, "--budget", 600, cwd=simple)
     assert finished.status == 0
-    assert "of 1 runs" in finished.out
+    assert "in 0 of 1 runs" in finished.out
     assert "third" in finished.out
+    assert "The thresholds suit this machine" in finished.out
+    refused = gradgauge("calibrate", "--seconds", 0, *UNTIMED, cwd=simple)
+    assert (refused.status, "raise --budget" in refused.err) == (2, True)
 
 
 def test_format_version_1_opens_whole():

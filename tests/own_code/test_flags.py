@@ -92,7 +92,7 @@ def test_without_a_trusted_class_the_report_says_what_it_checks(gradgauge, folde
 def test_compare_needs_no_configuration(gradgauge, folder):
     commit_all(folder, "Right")
     (folder / "mine.py").write_text(MINE.replace("corrects = True", "corrects = False"))
-    arguments = ["--optimizer=mine:MyAdam", *AGAINST_ADAM, "--workload=1000x256", "--budget=1"]
+    arguments = ["--optimizer=mine:MyAdam", *AGAINST_ADAM, "--workload=1000x256", "--budget=0"]
     finished = gradgauge("compare", "HEAD", *arguments, cwd=folder)
     assert (finished.status, "was ok, now failed" in finished.out) == (1, True)
 

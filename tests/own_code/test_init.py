@@ -70,7 +70,7 @@ def test_the_commands_work_after_it(gradgauge, tmp_path, layout):
     use_their_function(project)
     file = project / ("native.c" if layout == "built" else next(iter(LAYOUTS[layout])))
     file.write_text(file.read_text().replace("FACTOR = 1", "FACTOR = 2").replace('R", 1', 'R", 2'))
-    finished = gradgauge("compare", "HEAD", "--budget=1", cwd=project)
+    finished = gradgauge("compare", "HEAD", "--budget=0", cwd=project)
     assert (finished.status, "was ok, now failed" in finished.out) == (1, True), finished.err
 
 

@@ -25,9 +25,10 @@ from gradgauge.workers.supervisor import DEFAULT_TIMEOUT
 Budget = Annotated[
     float | None,
     typer.Option(
-        min=1,
+        min=0,
         metavar="SECONDS",
-        help="When to stop sampling unclear cases: from 45 for one routine to 270 for many.",
+        help="When to stop sampling unclear cases: from 45 for one routine to 270 for many. "
+        "With 0, time gets no verdict.",
     ),
 ]
 
@@ -109,7 +110,7 @@ def bisect(
 def calibrate(
     selection: options.Selection,
     seconds: Annotated[
-        float, typer.Option(min=1, help="How long to repeat the gate; at least once.")
+        float, typer.Option(min=0, help="How long to repeat the gate; at least once.")
     ] = 300,
     budget: Budget = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT,
@@ -119,6 +120,8 @@ def calibrate(
     gate = _gate(plan, budget, timeout)
     with _trees(gate, None, None) as trees:
         found = calibration.calibrate(gate, *trees, seconds)
+    if not found.routines and found.inconclusive:
+        raise UsageError("one timing of each case shows no noise; raise --budget or --seconds")
     if not found.routines:
         raise UsageError("no case could be timed; `gradgauge run --quick` shows why")
     print_calibration(console, found)
@@ -134,7 +137,8 @@ def _gate(plan: planning.Plan, budget: float | None, timeout: float) -> Gate:
     for note in plan.notes:
         errors.print(note, soft_wrap=True)
     cases = sum(len(group.variants) for group in groups)
-    return Gate(project, suite, groups, cases, budget or default_budget(groups), timeout, say)
+    seconds = default_budget(groups) if budget is None else budget
+    return Gate(project, suite, groups, cases, seconds, timeout, say)
 
 
 @contextmanager
