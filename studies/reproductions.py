@@ -60,6 +60,21 @@ def optimi_counts_steps_for_the_group(name: str) -> None:
     show(f"optimi's {name}, a late first step", *moved)
 
 
+def nadam_resumes_on_another_path(foreach: bool) -> None:
+    results = []
+    for resumes in (False, True):
+        weight = torch.zeros(1000, dtype=torch.bfloat16, requires_grad=True)
+        optimizer = torch.optim.NAdam([weight], lr=1e-3, foreach=foreach)
+        grads = torch.randn(3, 1000, generator=torch.Generator().manual_seed(0))
+        for step, grad in enumerate(grads.bfloat16()):
+            if resumes and step == 1:
+                optimizer.load_state_dict(optimizer.state_dict())
+            weight.grad = grad
+            optimizer.step()
+        results.append(weight)
+    show(f"NAdam, {foreach=}, weights changed by resuming", int(torch.ne(*results).sum()), 0)
+
+
 def in_two_dtypes(
     fault: str, optimizer: Callable[..., Any], dtype: torch.dtype, grads: list[Tensor]
 ) -> None:
@@ -76,6 +91,8 @@ if __name__ == "__main__":
     fused_sgd_raises_on_a_late_first_gradient()
     optimi_counts_steps_for_the_group("Adam")
     optimi_counts_steps_for_the_group("AdamW")
+    nadam_resumes_on_another_path(foreach=False)
+    nadam_resumes_on_another_path(foreach=True)
     rprop = partial(torch.optim.Rprop, lr=1e-3)
     in_two_dtypes("Rprop, gradients of 1e-23", rprop, torch.float32, [torch.full((1,), 1e-23)] * 5)
     in_two_dtypes("The same in bfloat16", rprop, torch.bfloat16, [torch.full((1,), 1e-23)] * 5)

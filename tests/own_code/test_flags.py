@@ -40,6 +40,19 @@ class Noisy(torch.optim.SGD):
     def step(self):
         self.param_groups[0]["params"][0].data.add_(torch.rand(()))
 
+class WithoutTail(torch.optim.SGD):
+    def step(self):
+        for p in (p for p in self.param_groups[0]["params"] if p.grad is not None):
+            done = self.reach(p.numel())
+            p.data.view(-1)[:done].add_(p.grad.view(-1)[:done], alpha=-self.param_groups[0]["lr"])
+
+    def reach(self, size):
+        return size - size % 16 if size >= 64 else size
+
+class OneChunk(WithoutTail):
+    def reach(self, size):
+        return 65_536
+
 def gelu(x):
     return x * (1 + torch.erf(x / math.sqrt(2))) / 2
 
@@ -78,6 +91,13 @@ def test_a_right_adam_passes_and_one_without_bias_correction_fails(gradgauge, fo
         line.partition("replay: ")[2] for line in wrong.out.splitlines() if "replay: " in line
     )
     assert gradgauge(*shlex.split(replay)[1:], cwd=folder).status == 1
+
+
+@pytest.mark.parametrize("name", ["WithoutTail", "OneChunk"])
+def test_an_optimizer_that_leaves_part_of_a_tensor_fails(gradgauge, folder, name):
+    flags = [f"--optimizer=mine:{name}", "--against=torch.optim:SGD", "--fail-fast"]
+    finished = gradgauge("verify", *flags, cwd=folder)
+    assert (finished.status, "ordinary_wide" in finished.out) == (1, True)
 
 
 def test_without_a_trusted_class_the_report_says_what_it_checks(gradgauge, folder):

@@ -77,6 +77,9 @@ def _hard_inputs(options: Mapping[str, Any], matrices: bool) -> list[HardInputs]
 
     return [
         of((20, 64), ["ordinary", *regimes.SCALES, *regimes.VALUES, "steady"]),
+        # No multiple of a vector's length, and the matrix is beyond torch's chunks of 65,536.
+        # So short a run also resumes early, while the state still shows how it began.
+        of((3, 8209), ["ordinary"], "wide"),
         of((20, 64), ["ordinary"], "missing", missing=True),
         of((20, 64), ["ordinary"], "scheduled", scheduled=True),
         of((2000, 64), ["ordinary", "steady"], "long"),

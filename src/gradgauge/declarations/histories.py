@@ -12,6 +12,8 @@ from gradgauge.declarations.hard import HardInputs
 from gradgauge.declarations.workload import Inputs
 
 SHORT, LONG = (20, 101), (2000, 256)
+# Beyond the size at which kernels split a tensor, and no multiple of any chunk.
+WIDE = (3, 70_001)
 
 
 def history(
@@ -51,6 +53,7 @@ def hard_histories(
     return [
         of(history, SHORT, regimes=["ordinary", *values], options=plain),
         of(history, SHORT, regimes=["ordinary", *values], options=full, suffix="full"),
+        of(history, WIDE, regimes=["ordinary"], options=full, suffix="wide", searched=False),
         HardInputs(history, SHORT, ("weights",), ["strided", "zeros", "large"], full, "weights"),
         of(
             partial(history, missing=True),
