@@ -65,16 +65,17 @@ FAULTS = [
         " * (m > k)",
         "",
     ),
-    _rmsprop_kernel("eps inside the root", "(np.sqrt(v) + eps)", "np.sqrt(v + eps)"),
+    _rmsprop_kernel("eps inside the root", "(square_root(v) + eps)", "square_root(v + eps)"),
+    _rmsprop_kernel("a long tensor's halves overlap", "((count + 1) >> 1)", "((count - 1) >> 1)"),
     _rmsprop_kernel("a step 0.1% too long", "w -= lr * direction", "w -= 1.001 * lr * direction"),
     _rmsprop_kernel(
         "maximize also negates the decay", "g + weight_decay * w", "g + sign * weight_decay * w"
     ),
-    _rmsprop_kernel("the master copy is never read", "w = precise if", "w = w if"),
+    _rmsprop_kernel("the master copy is never read", "== w, precise, w)", "== w, w, w)"),
     _rmsprop_kernel(
         "the variance decays too late",
-        "alpha * (spread[i] + one_minus_alpha * deviation * deviation)",
-        "alpha * spread[i] + one_minus_alpha * deviation * deviation",
+        "alpha * (v + one_minus_alpha * deviation * deviation)",
+        "alpha * v + one_minus_alpha * deviation * deviation",
     ),
     Fault(
         "rmsprop",

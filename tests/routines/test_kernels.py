@@ -126,6 +126,20 @@ def test_no_buffer_of_the_inputs_size_beside_the_gradient(dtype):
     assert peak(lambda: impl.sever(*samples, rounds=1)) < 0.05 * samples.nbytes
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("size", [16_384, 16_385, 16_416, 16_417, 140_003])
+def test_rmsprop_updates_each_weight_of_a_long_tensor_once(size, threads):
+    torch.set_num_threads(threads)
+    results = []
+    for backend in ("fused", "portable"):
+        with_margin = randn(size + 32)
+        param = with_margin[16:-16].requires_grad_()
+        param.grad = randn(size, seed=1)
+        impl.FusedRMSprop([param], backend=backend).step()
+        results.append(with_margin)
+    torch.testing.assert_close(*results)
+
+
 def test_large_models_weights_are_written_past_the_cache_correctly():
     results = []
     for backend in ("fused", "portable"):

@@ -233,6 +233,24 @@ def multiply_add(_typing: Any, first: Any, second: Any, addend: Any) -> Any:
 
 
 @intrinsic
+def square_root(_typing: Any, vector: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return call(builder, f"llvm.sqrt.{_suffix(args[0].type)}", args[0].type, args[0])
+
+    return vector(vector), generate
+
+
+@intrinsic
+def rounded(_typing: Any, vector: Any, specimen: Any) -> Any:
+    """The values that `specimen`'s type would store."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return emit_widening(builder, emit_narrowing(builder, args[0], specimen), specimen)
+
+    return vector(vector, specimen), generate
+
+
+@intrinsic
 def convert(_typing: Any, vector: Any, specimen: Any) -> Any:
     """Integers or float32 as the floats of `specimen`'s type, which is at least as wide."""
 
