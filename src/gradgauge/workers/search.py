@@ -2,17 +2,18 @@
 
 import contextlib
 import math
+import random
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import hypothesis
 import torch
+from hypothesis import Phase
 from hypothesis import strategies as st
 from hypothesis.database import InMemoryExampleDatabase
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from gradgauge.cases import Setting
 from gradgauge.declarations.hard import HardInputs
@@ -24,9 +25,12 @@ from gradgauge.measurements.kinds import open_trial
 from gradgauge.measurements.trial import copy_inputs
 from gradgauge.results.specimen import WORKLOAD, Specimen, write_specimen
 from gradgauge.workers.job import Job
+from gradgauge.workers.shrinking import Recipe, shrink
 
 _MOST_ROWS, _EXTRA_COLUMNS = 4, 12
 _LARGEST_VALUE = 100.0
+_EXAMPLES_IN_A_ROUND = 300
+# Once there is a failure, the rest of the time is kept for shrinking it.
 _SHARE_FOR_HUNTING = 0.6
 # Shrinking may trade this much of a fault's size for a smaller input.
 _SEVERITY_KEPT = 0.1
@@ -34,6 +38,7 @@ _SEVERITY_KEPT = 0.1
 
 @dataclass(frozen=True)
 class Catch:
+    recipe: Recipe
     specimen: Specimen
     checks: list[Check]
 
@@ -42,7 +47,7 @@ class Catch:
         return max(check.bound_used for check in self.checks)
 
 
-class _OutOfTime(BaseException):
+class _Stop(BaseException):
     """Not an Exception, which Hypothesis would take for a failing example."""
 
 
@@ -66,53 +71,79 @@ class _Hunt:
         self._job, self._variant, self._seed = job, variant, seed
         self._setting: Setting = replace(job.setting, workload=WORKLOAD)
         self._forms = job.routine.searched_inputs(variant, job.setting.dtype)
+        # Carries each round's best inputs into the next.
         self._database = InMemoryExampleDatabase()
+        self._seeds = random.Random(seed)
         self._catch: Catch | None = None
-        self._deadline = math.inf
-        self._wanted = math.inf  # While hunting, nothing counts as a failure.
         self.tried = 0
 
     def run(self, seconds: float) -> Catch:
-        self._explore(1, math.inf)  # Compiles, which must not use up the time.
+        self._round(1, lambda: False)  # Compiles, which must not use up the time.
         start = time.monotonic()
-        self._explore(10**9, start + _SHARE_FOR_HUNTING * seconds)
+
+        def spent() -> float:
+            return (time.monotonic() - start) / seconds
+
+        def hunted_enough() -> bool:
+            severity = self._worst.severity
+            return severity == WORST or spent() > (_SHARE_FOR_HUNTING if severity > 1 else 1)
+
+        # In rounds, because Hypothesis begins to climb only halfway through its examples.
+        while not hunted_enough():
+            self._round(_EXAMPLES_IN_A_ROUND, hunted_enough)
+        if self._worst.severity > 1:
+            self._shrink(lambda: spent() > 1)
+        return self._worst
+
+    @property
+    def _worst(self) -> Catch:
         assert self._catch is not None
-        if self._catch.severity > 1:
-            # The database replays the hunt's best inputs, which now fail and are shrunk.
-            self._wanted = max(self._catch.severity * _SEVERITY_KEPT, math.nextafter(1, 2))
-        self._explore(10**9, start + seconds)
         return self._catch
 
-    def _explore(self, examples: int, deadline: float) -> None:
-        self._deadline = deadline
-
+    def _round(self, examples: int, over: Callable[[], bool]) -> None:
         @hypothesis.settings(
             database=self._database,
-            max_examples=examples if self._wanted < math.inf else min(examples, 300),
+            max_examples=examples,
             deadline=None,
             derandomize=False,
-            report_multiple_bugs=False,
-            phases=[phase for phase in hypothesis.Phase if phase.name != "explain"],
+            phases=(Phase.reuse, Phase.generate, Phase.target),
             suppress_health_check=list(hypothesis.HealthCheck),
             verbosity=hypothesis.Verbosity.quiet,
         )
-        @hypothesis.given(st.composite(self._draw_specimen)())
-        def attempt(specimen: Specimen) -> None:
-            self._attempt(specimen)
+        # Outside the settings, a seed would switch the database off.
+        @hypothesis.seed(self._seeds.getrandbits(64))
+        @hypothesis.given(st.composite(self._draw)())
+        def attempt(recipe: Recipe) -> None:
+            if over():
+                raise _Stop
+            catch = self._check(recipe)
+            hypothesis.target(math.log1p(catch.severity))
+            if self._catch is None or catch.severity > self._catch.severity:
+                self._catch = catch
 
-        # In rounds, because Hypothesis begins to climb only halfway through its examples.
-        with contextlib.suppress(_OutOfTime, _Found):
+        with contextlib.suppress(_Stop):
             attempt()
-            while examples > 1:
-                attempt()
 
-    def _attempt(self, specimen: Specimen) -> None:
-        hunting = self._wanted == math.inf
-        cannot_get_worse = hunting and self._catch is not None and self._catch.severity == WORST
-        if cannot_get_worse or time.monotonic() > self._deadline:
-            raise _OutOfTime
+    def _shrink(self, over: Callable[[], bool]) -> None:
+        wanted = max(self._worst.severity * _SEVERITY_KEPT, math.nextafter(1, 2))
+
+        def still_fails(recipe: Recipe) -> bool:
+            if over():
+                raise _Stop
+            catch = self._check(recipe)
+            if catch.severity >= wanted:
+                self._catch = catch
+            return self._catch is catch
+
+        with contextlib.suppress(_Stop):
+            shrink(self._worst.recipe, still_fails)
+
+    def _check(self, recipe: Recipe) -> Catch:
         self.tried += 1
         self._job.announce(self._variant)
+        routine, dtype = self._setting.routine, self._setting.dtype
+        inputs = copy_inputs(recipe.inputs(), DTYPES[dtype], "cpu")
+        specimen = Specimen(routine, self._variant, dtype, dict(recipe.form.options), inputs)
         trial = open_trial(specimen.added_to(self._job.routine), self._setting)
         trial.consult_oracle()
         try:
@@ -121,39 +152,19 @@ class _Hunt:
             raise
         except Exception as error:
             checks = [Check("call", WORST, f"raises {describe(error)}")]
-        catch = Catch(specimen, checks)
-        hypothesis.target(math.log1p(catch.severity))
-        if catch.severity >= self._wanted:
-            self._catch = catch  # The shrinker only tries inputs simpler than its last find.
-            raise _Found
-        if hunting and (self._catch is None or catch.severity > self._catch.severity):
-            self._catch = catch
+        return Catch(recipe, specimen, checks)
 
-    def _draw_specimen(self, draw: Any) -> Specimen:
+    def _draw(self, draw: Any) -> Recipe:
         form: HardInputs = draw(st.sampled_from(self._forms))
         rows = draw(st.integers(1, _MOST_ROWS))
         columns = form.fewest_columns + draw(st.integers(0, _EXTRA_COLUMNS))
-        generator = torch.Generator().manual_seed(self._seed + draw(st.integers(0, 255)))
-        inputs = dict(form.sized(rows, columns)(generator))
-        values = _values(form)
-
-        def fill(tensor: Tensor) -> Tensor:
-            drawn = torch.tensor([draw(values) for _ in range(tensor.numel())]).reshape(
-                tensor.shape
-            )
-            # A row with every class masked has no right answer to compare with.
-            return drawn.where((drawn > -1e8).any(-1, keepdim=True), 0)
-
-        for name in form.vary:
-            inputs[name] = tree_map_only(Tensor, fill, inputs[name])
-        inputs = copy_inputs(form.repair(inputs), DTYPES[self._setting.dtype], "cpu")
-        return Specimen(
-            self._setting.routine, self._variant, self._setting.dtype, dict(form.options), inputs
+        recipe = Recipe(form, rows, columns, self._seed + draw(st.integers(0, 255)))
+        number = _values(form)
+        values = tuple(
+            torch.tensor([draw(number) for _ in range(shape.numel())]).reshape(shape)
+            for shape in recipe.shapes()
         )
-
-
-class _Found(Exception):
-    """An input as bad as is wanted."""
+        return replace(recipe, values=values)
 
 
 def _values(form: HardInputs) -> st.SearchStrategy[float]:
