@@ -176,7 +176,7 @@ def test_a_search_shrinks_the_fault_to_one_number_that_replays(gradgauge, tmp_pa
     assert found.status == 1
     (file,) = project.glob("reports/verify/cases/*.json")
     (value,) = json.loads(file.read_text())["inputs"]["x"]["values"]
-    assert value > 40
+    assert value > 88  # Where exp overflows in float32.
     assert gradgauge(*replay_in(found.out), cwd=project).status == 1
 
 
