@@ -18,6 +18,7 @@ def _undisturbed(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))  # A command may add a project's folders.
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # It disables a child's benchmarks.
     torch.set_num_threads(1)
+    torch.manual_seed(0)
 
 
 @dataclass

@@ -104,12 +104,12 @@ def test_every_kind_of_trouble_becomes_a_row(gradgauge, project):
 
 
 def test_a_hang_costs_only_its_own_case(gradgauge, project):
-    assert (
-        gradgauge("run", "--quick", "--routine", "stuck", "--timeout", 4, cwd=project).status == 1
-    )
+    # Long enough that a busy machine does not make the right variant look hung too.
+    finished = gradgauge("run", "--quick", "--routine", "stuck", "--timeout", 15, cwd=project)
+    assert finished.status == 1
     found = verdicts(project / "reports/latest")
     assert found["stuck", "right"] == ("ok", "")
-    assert found["stuck", "hangs"] == ("error", "hung: no progress for 4 s (see --timeout)")
+    assert found["stuck", "hangs"] == ("error", "hung: no progress for 15 s (see --timeout)")
 
 
 def test_ctrl_c_keeps_what_was_measured_and_leaves_no_worker(project):
