@@ -55,8 +55,11 @@ def krylov_minimiser(
         vector = vector - (basis @ vector) @ basis
         basis = torch.cat([basis, vector[None] / vector.norm()])
         vector = fisher_times(basis[-1])
-    weights: Tensor = torch.linalg.solve(fisher_times(basis) @ basis.T, basis @ residual)
-    return start + weights @ basis
+    projected = fisher_times(basis) @ basis.T
+    x: Tensor = start + torch.linalg.solve(projected, basis @ residual) @ basis
+    # Zero in exact arithmetic. It takes out the rounding that a start larger than x leaves.
+    x += torch.linalg.solve(projected, basis @ (b - fisher_times(x))) @ basis
+    return x
 
 
 def damped_fisher(grad_logp: Tensor, damping: float) -> Tensor:

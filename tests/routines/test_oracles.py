@@ -142,6 +142,14 @@ def test_the_conjugate_gradient_oracle():
     assert_exact(conjugate_gradient.oracle(*inputs).x, exact, 1e-14)
 
 
+@pytest.mark.parametrize("distance", [1e2, 1e8])
+def test_a_distant_start_leaves_no_rounding_in_the_conjugate_gradient_oracle(distance):
+    inputs = randn(30, 8, dtype=F64), 30 * randn(8, seed=1, dtype=F64)
+    inputs += (distance * randn(8, seed=2, dtype=F64),)
+    exact = exact_conjugate_gradient(*(mp.matrix(tensor.tolist()) for tensor in inputs), steps=8)
+    assert_exact(conjugate_gradient.oracle(*inputs).x, exact)
+
+
 def test_the_sever_oracle():
     loss_grad, grad_logp = randn(20, 4, dtype=F64), randn(20, 4, seed=1, dtype=F64)
     kept, x = list(range(20)), mp.zeros(4, 1)
