@@ -33,7 +33,9 @@ def run(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments after -- go to pytest."""
     install(session, "test,lint")
-    session.run("pytest", "--numprocesses=2", "--dist=loadfile", *session.posargs)
+    # xdist would start with the files of most tests, and leave the few long ones to one worker.
+    by_file = ("--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder")
+    session.run("pytest", *by_file, *session.posargs)
 
 
 @nox.session

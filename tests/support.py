@@ -1,7 +1,9 @@
 """Helpers that several test files share."""
 
+import os
 import subprocess
 import sys
+import sysconfig
 import textwrap
 from dataclasses import replace
 from pathlib import Path
@@ -50,6 +52,21 @@ def make_project(folder, declarations):
 def run_module(module, *arguments, cwd, **options):
     command = [sys.executable, "-m", module, *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=600, **options)
+
+
+def with_home(home):
+    """Variables that keep asv's machine file out of the real home folder."""
+    home.mkdir(exist_ok=True)
+    for name in (".config", ".pip", ".cache"):
+        (home / name).symlink_to(Path.home() / name)
+    # asv starts pip a dozen times from a copy without bytecode, so let the first start write it.
+    return os.environ | {"HOME": str(home), "PYTHONDONTWRITEBYTECODE": ""}
+
+
+def lend_dependencies(environment):
+    """To spare an install of torch. Path files are not read so, and our own install stays out."""
+    (site,) = environment.glob("lib/*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
 
 
 def git(folder, *arguments):

@@ -2,14 +2,12 @@
 
 import json
 import math
-import os
 import resource
-import sysconfig
 
 import pytest
 
 from gradgauge.grading.checks import WORST
-from support import commit_all, run_module
+from support import commit_all, lend_dependencies, run_module, with_home
 
 ENTROPY = "impl/gradgauge_impl/categorical/distributions.py"
 RIGHT = "values = information.entropy(self._wide_logits())"
@@ -25,10 +23,7 @@ def edit(file, old, new):
 def asv(checkout, tmp_path_factory):
     configuration = json.loads((checkout / "asv.conf.json").read_text()) | {"matrix": {}}
     (checkout / "asv.conf.json").write_text(json.dumps(configuration))
-    home = tmp_path_factory.mktemp("home")
-    for name in (".config", ".pip", ".cache"):
-        (home / name).symlink_to(os.path.expanduser(f"~/{name}"))  # noqa: PTH111
-    environment = os.environ | {"HOME": str(home)}
+    environment = with_home(tmp_path_factory.mktemp("home"))
 
     def limit_memory():  # Should an infinity get through, `asv publish` would eat it all.
         resource.setrlimit(resource.RLIMIT_DATA, (8 << 30, 8 << 30))
@@ -38,10 +33,7 @@ def asv(checkout, tmp_path_factory):
 
     assert invoke("machine", "--yes").returncode == 0
     invoke("setup")  # Exits 1 even when it succeeds.
-    # Lend it our packages, to spare an install of torch. Our editable install stays out of it,
-    # because the path files of a folder that is added this way are not read.
-    (site,) = checkout.glob(".asv/env/*/lib/*/site-packages")
-    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    lend_dependencies(*checkout.glob(".asv/env/*"))
     return invoke
 
 

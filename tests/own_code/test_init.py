@@ -1,16 +1,14 @@
 """`gradgauge init` in a stranger's repository, with gradgauge installed as a stranger would."""
 
 import json
-import os
 import subprocess
-import sysconfig
 import venv
 
 import pytest
 import yaml
 
 import gradgauge as package
-from support import commit_all, run_module
+from support import commit_all, lend_dependencies, run_module, with_home
 
 SETUPTOOLS = '[project]\nname = "mine"\nversion = "1"\n'
 SETUP = 'from setuptools import *\nsetup(ext_modules=[Extension("mine._native", ["native.c"])])\n'
@@ -50,12 +48,6 @@ def use_their_function(project):
     return commit_all(project, "Measure")
 
 
-def lend_dependencies(environment):
-    """To spare an install of torch. The path files of a folder that is added so are not read."""
-    (site,) = environment.glob("lib/*/site-packages")
-    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_commands_work_after_it(gradgauge, tmp_path, layout):
     project = repository(tmp_path, layout)
@@ -90,12 +82,9 @@ def test_the_whole_path_from_an_installed_copy(checkout, tmp_path, origin, layou
     lend_dependencies(tmp_path / "env")
 
     project, home = repository(tmp_path / "theirs", layout), tmp_path / "home"
-    home.mkdir()
-    for name in (".config", ".pip", ".cache"):
-        (home / name).symlink_to(os.path.expanduser(f"~/{name}"))  # noqa: PTH111
+    environment = with_home(home)
 
     def run(*arguments, cwd=project, check=True):
-        environment = os.environ | {"HOME": str(home)}
         command = [python, "-P", "-m", *arguments]
         finished = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
         assert not (check and finished.returncode), finished.stdout + finished.stderr
