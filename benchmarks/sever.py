@@ -24,6 +24,7 @@ from .conjugate_gradient import (
 RECALL_MARGIN = 0.02
 # Where the oracle's cosine to the clean direction reaches the first, a variant's must the second.
 ORACLE_COSINE, REQUIRED_COSINE = 0.995, 0.99
+ONE_ROUNDING = Bound(absolute=torch.finfo(torch.float32).eps)
 
 
 class Filtered(NamedTuple):
@@ -121,7 +122,15 @@ def direction_solves_the_kept_rows(probe: Probe) -> Iterator[Check]:
         and condition_number(fisher) <= WELL_CONDITIONED
     ):
         exact = torch.linalg.solve(fisher, loss_grad.mean(0))
-        check = grade("direction on the kept rows", direction, exact, ITERATE_BOUND)
+        wide = {name: x.double() if name != "outliers" else x for name, x in probe.inputs.items()}
+        start = oracle(**wide, **{**options, "refit": False}).direction
+        # Where the rows cancel, or the start dwarfs the answer, one rounding of them outweighs it.
+        terms = fisher.inverse().abs() @ (loss_grad.abs().mean(0) + fisher.abs() @ start.abs())
+        if (ONE_ROUNDING.absolute * terms).norm() > ITERATE_BOUND.norm * exact.norm():
+            bound, scale = ONE_ROUNDING, float(terms.norm())
+        else:
+            bound, scale = ITERATE_BOUND, 1.0
+        check = grade("direction on the kept rows", direction, exact, bound, scale=scale)
         yield Check(check.quantity, check.bound_used, check.detail)
 
 

@@ -1,5 +1,6 @@
 import math
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from benchmarks import conjugate_gradient as cg_suite
 from benchmarks import sever as sever_suite
 
 import gradgauge_impl
+from gradgauge import Probe
 from gradgauge.devices import open_device
 from gradgauge.measurements.memory import peak_bytes
 from gradgauge.measurements.trial import Call
@@ -90,6 +92,29 @@ def test_with_a_clear_margin_it_is_the_exact_filter(sever, refit, dtype):
     assert (direction - exact.direction).norm() <= 100 * torch.finfo(
         dtype
     ).eps * exact.direction.norm()
+
+
+@pytest.mark.parametrize(
+    ("losses", "fraction", "too_far"),
+    [
+        pytest.param(lambda noise: noise + 1, 0.05, 1e-6, id="ordinary"),
+        pytest.param(lambda noise: noise - noise.flip(0), 0, 1e-7, id="rows_cancel"),
+        pytest.param(lambda noise: noise * torch.eye(40, 1), 0.05, 1e-8, id="warm_start"),
+    ],
+)
+def test_the_check_of_the_direction_allows_rounding_and_no_more(sever, losses, fraction, too_far):
+    def failed(seed, offset):
+        loss_grad, grad_logp = losses(randn(40, 4, seed=seed)), randn(40, 4, seed=100 + seed)
+        options = {"rounds": 1, "fraction": fraction}
+        direction, kept = sever(loss_grad, grad_logp, **options)
+        inputs = {"loss_grad": loss_grad, "grad_logp": grad_logp, "outliers": torch.zeros(40) > 0}
+        outputs = SimpleNamespace(value=(direction + offset, kept))
+        probe = Probe(inputs, options, torch.float32, lambda _: outputs)
+        (check,) = sever_suite.direction_solves_the_kept_rows(probe)
+        return not check.passed
+
+    assert not any(failed(seed, 0) for seed in range(10))
+    assert all(failed(seed, too_far) for seed in range(10))
 
 
 def test_rows_that_are_not_finite_go_first_and_on_top_of_the_quota(sever):
