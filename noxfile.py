@@ -19,7 +19,12 @@ _HISTORY_BRANCH = "asv-history"
 
 
 def install(session: nox.Session, extras: str) -> None:
-    session.install(*PINS, "--editable", f".[{extras}]")
+    session.install("--no-compile", *PINS, "--editable", f".[{extras}]")
+    # pip would compile on one core, and the libraries' own tests too. Status 1 means that a file
+    # is for a newer Python.
+    compile_all = ("python", "-m", "compileall", "-qq", "-j0", "-x", "site-packages/.*/tests/")
+    if isinstance(session.virtualenv, nox.virtualenv.VirtualEnv):
+        session.run_install(*compile_all, session.virtualenv.location, success_codes=(0, 1))
 
 
 @nox.session
@@ -33,7 +38,7 @@ def run(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments after -- go to pytest."""
     install(session, "test,lint")
-    # xdist would start with the files of most tests, and leave the few long ones to one worker.
+    # In the order of tests/conftest.py, which starts with the slowest files.
     by_file = ("--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder")
     session.run("pytest", *by_file, *session.posargs)
 

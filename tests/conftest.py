@@ -12,6 +12,14 @@ from support import ROOT
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
+SLOWEST_FILES = ["test_init.py", "test_standin.py", "test_verify.py", "test_asv.py"]
+
+
+def pytest_collection_modifyitems(items):
+    """A slow file that starts late would leave the other worker idle."""
+    places = {name: place for place, name in enumerate(SLOWEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
+
 
 @pytest.fixture(autouse=True)
 def _undisturbed(monkeypatch):
