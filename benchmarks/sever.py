@@ -24,7 +24,7 @@ from .conjugate_gradient import (
 RECALL_MARGIN = 0.02
 # Where the oracle's cosine to the clean direction reaches the first, a variant's must the second.
 ORACLE_COSINE, REQUIRED_COSINE = 0.995, 0.99
-ONE_ROUNDING = Bound(absolute=torch.finfo(torch.float32).eps)
+ONE_EPSILON = Bound(absolute=torch.finfo(torch.float32).eps)
 
 
 class Filtered(NamedTuple):
@@ -109,9 +109,8 @@ def judge(evaluation: Evaluation) -> Iterator[Check]:
 def direction_solves_the_kept_rows(probe: Probe) -> Iterator[Check]:
     """Where conjugate gradient has as many steps as unknowns, its answer is the exact one."""
     options, (direction, kept) = probe.options, probe.run(probe.inputs).value
-    loss_grad, grad_logp = (
-        probe.inputs[name][kept].double() for name in ("loss_grad", "grad_logp")
-    )
+    all_losses, all_scores = (probe.inputs[name].double() for name in ("loss_grad", "grad_logp"))
+    loss_grad, grad_logp = all_losses[kept], all_scores[kept]
     grad_logp /= len(kept) ** 0.5 if options.get("normalize") else 1
     fisher = damped_fisher(grad_logp, options.get("damping", 0.1))
     solved = options.get("refit", True) and len(fisher) <= options.get("nsteps", 10)
@@ -122,12 +121,12 @@ def direction_solves_the_kept_rows(probe: Probe) -> Iterator[Check]:
         and condition_number(fisher) <= WELL_CONDITIONED
     ):
         exact = torch.linalg.solve(fisher, loss_grad.mean(0))
-        wide = {name: x.double() if name != "outliers" else x for name, x in probe.inputs.items()}
-        start = oracle(**wide, **{**options, "refit": False}).direction
-        # Where the rows cancel, or the start dwarfs the answer, one rounding of them outweighs it.
+        before_refit = {**options, "refit": False}
+        start = oracle(all_losses, all_scores, probe.inputs["outliers"], **before_refit).direction
+        # Where the rows cancel, or the start dwarfs the answer, their rounding outweighs it.
         terms = fisher.inverse().abs() @ (loss_grad.abs().mean(0) + fisher.abs() @ start.abs())
-        if (ONE_ROUNDING.absolute * terms).norm() > ITERATE_BOUND.norm * exact.norm():
-            bound, scale = ONE_ROUNDING, float(terms.norm())
+        if (ONE_EPSILON.absolute * terms).norm() > ITERATE_BOUND.norm * exact.norm():
+            bound, scale = ONE_EPSILON, float(terms.norm())
         else:
             bound, scale = ITERATE_BOUND, 1.0
         check = grade("direction on the kept rows", direction, exact, bound, scale=scale)

@@ -1,6 +1,5 @@
 import math
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from benchmarks import sever as sever_suite
 
 import gradgauge_impl
 from gradgauge import Probe
+from gradgauge.declarations.invariants import Outputs
 from gradgauge.devices import open_device
 from gradgauge.measurements.memory import peak_bytes
 from gradgauge.measurements.trial import Call
@@ -108,7 +108,7 @@ def test_the_check_of_the_direction_allows_rounding_and_no_more(sever, losses, f
         options = {"rounds": 1, "fraction": fraction}
         direction, kept = sever(loss_grad, grad_logp, **options)
         inputs = {"loss_grad": loss_grad, "grad_logp": grad_logp, "outliers": torch.zeros(40) > 0}
-        outputs = SimpleNamespace(value=(direction + offset, kept))
+        outputs = Outputs((direction + offset, kept), {})
         probe = Probe(inputs, options, torch.float32, lambda _: outputs)
         (check,) = sever_suite.direction_solves_the_kept_rows(probe)
         return not check.passed
