@@ -14,11 +14,11 @@ def ours_and_published(
     name: str,
     kernels: str,
     *,
-    through: Callable[..., Any] | None = None,
-    published_lacks: tuple[str, ...] = (),
+    adapter: Callable[..., Any] | None = None,
+    unpublished_options: tuple[str, ...] = (),
 ) -> list[Variant]:
     """Our forms of `gradgauge_impl.<name>`, and the published one."""
-    ours = partial(Variant, target=f"gradgauge_impl:{name}", role="subject", through=through)
+    ours = partial(Variant, target=f"gradgauge_impl:{name}", role="subject", adapter=adapter)
     return [
         ours(
             "fused",
@@ -28,6 +28,9 @@ def ours_and_published(
         ),
         ours("portable", options={"backend": "portable"}),
         Variant(
-            "published", f"gradgauge_impl.published:{name}", through=through, lacks=published_lacks
+            "published",
+            f"gradgauge_impl.published:{name}",
+            adapter=adapter,
+            unsupported_options=unpublished_options,
         ),
     ]

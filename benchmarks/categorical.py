@@ -62,9 +62,9 @@ def call_method(
 
 
 def variants(method: str, peer: Callable[..., Tensor], **options: Any) -> list[Variant]:
-    through = partial(call_method, method, options)
+    adapter = partial(call_method, method, options)
     return [
-        *ours_and_published("CategoricalPd", "drawing", through=through),
+        *ours_and_published("CategoricalPd", "drawing", adapter=adapter),
         Variant("torch", peer),
     ]
 

@@ -15,6 +15,7 @@ from gradgauge import (
     FunctionRoutine,
     HardInputs,
     Inputs,
+    Limit,
     Variant,
     Workload,
     grade,
@@ -109,22 +110,37 @@ def judge(evaluation: Evaluation) -> Iterator[Check]:
     # Iterates of an ill-conditioned system part ways in any precision, so judge where they lead.
     b, dtype = evaluation.inputs["b"], evaluation.dtype
     narrow = {name: tensor.to(dtype) for name, tensor in evaluation.inputs.items()}
-    initial, reached, yardstick, best = (
-        float(0.5 * point @ fisher @ point - b @ point)
-        for point in (start, x.double(), textbook(**narrow, **evaluation.options).double(), iterate)
-    )
-    # A yardstick that broke down excuses nothing: the objective must still fall.
-    yardstick = min(yardstick, initial) if math.isfinite(yardstick) else initial
+
+    def objective(point: Tensor) -> float:
+        return float(0.5 * point @ fisher @ point - b @ point)
+
+    published = textbook(**narrow, **evaluation.options).double()
+    initial, reached, baseline, best = map(objective, (start, x.double(), published, iterate))
+    # A baseline that broke down excuses nothing: the objective must still fall.
+    baseline = min(baseline, initial) if math.isfinite(baseline) else initial
     blur = torch.finfo(dtype).eps / 2 * iterate.abs()
     rounding = float((fisher @ iterate - b).abs() @ blur + blur @ fisher.abs() @ blur)
-    yield Check(
-        "objective",
-        max(reached - max(yardstick, best), 0) / max(1e-3 * (initial - best) + rounding, 1e-300),
-        f"is {reached:.6g}; published reaches {yardstick:.6g}, exact arithmetic {best:.6g}",
-        error=closeness.error,
-        msprobe=closeness.msprobe,
-        noise_floor=closeness.noise_floor,
+    margin = max(1e-3 * (initial - best) + rounding, 1e-300)
+    plainly_wrong = min(objective(factor * iterate) for factor in (0.75, 1.25))
+
+    def against(goal: float, origin: str) -> Check:
+        return Check(
+            "objective",
+            max(reached - goal, 0) / margin,
+            f"is {reached:.6g}; published reaches {baseline:.6g}, exact arithmetic {best:.6g}",
+            error=closeness.error,
+            msprobe=closeness.msprobe,
+            noise_floor=closeness.noise_floor,
+            limit=Limit("baseline", margin, f"0.1% of the exact decrease, beyond {origin}"),
+            wrong_answer_used=(plainly_wrong - goal) / margin if iterate.any() else None,
+        )
+
+    # Where the published method does badly, only the exact objective can vouch for a variant.
+    loose, tight = (
+        against(max(baseline, best), "the published result"),
+        against(best, "the exact one"),
     )
+    yield tight if (loose.status, tight.status) == ("unchecked", "ok") else loose
 
 
 def one_product(grad_logp: Tensor, **_: Any) -> Tensor:

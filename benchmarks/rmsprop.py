@@ -72,8 +72,8 @@ rmsprop = OptimizerRoutine(
     oracle=stepwise(rule),
     tolerance=1e-5,
     traffic=traffic,
-    carrier="master_weight",
-    yardstick="torch",
+    master_weight_key="master_weight",
+    drift_baseline="torch",
     hard=hard_histories(
         plain={},
         full={**CENTERED, "lr": 1e-3},
@@ -86,14 +86,18 @@ rmsprop = OptimizerRoutine(
         master_full={"master_weights": True, **CENTERED},
     ),
     variants=[
-        *ours_and_published("FusedRMSprop", "rmsprop", published_lacks=("maximize", *ONLY_OURS)),
-        Variant("torch", torch.optim.RMSprop, {"foreach": False}, lacks=ONLY_OURS),
-        Variant("torch_foreach", torch.optim.RMSprop, {"foreach": True}, lacks=ONLY_OURS),
+        *ours_and_published(
+            "FusedRMSprop", "rmsprop", unpublished_options=("maximize", *ONLY_OURS)
+        ),
+        Variant("torch", torch.optim.RMSprop, {"foreach": False}, unsupported_options=ONLY_OURS),
+        Variant(
+            "torch_foreach", torch.optim.RMSprop, {"foreach": True}, unsupported_options=ONLY_OURS
+        ),
         compiled_optimizer(plain_update, "resnet50"),
         Variant(
             "torch_npu",
             "torch_npu.optim:NpuFusedRMSprop",
-            lacks=("maximize", *ONLY_OURS),
+            unsupported_options=("maximize", *ONLY_OURS),
             devices=("npu",),
             dtypes=("float32", "float16"),
         ),

@@ -7,7 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradgauge import Bound, Check, Evaluation, FunctionRoutine, HardInputs, Probe, grade, regimes
+from gradgauge import (
+    Bound,
+    Check,
+    Evaluation,
+    FunctionRoutine,
+    HardInputs,
+    Limit,
+    Probe,
+    grade,
+    regimes,
+)
 
 from ._samples import Maker, synthetic, with_broken_rows
 from ._variants import ours_and_published
@@ -24,6 +34,11 @@ from .conjugate_gradient import (
 RECALL_MARGIN = 0.02
 # Where the oracle's cosine to the clean direction reaches the first, a variant's must the second.
 ORACLE_COSINE, REQUIRED_COSINE = 0.995, 0.99
+# The share of its length by which a direction may miss the exact solve on the rows that it kept.
+# Right filters start that solve from different points, and it need not have converged.
+DIRECTION_TOLERANCE = 0.1
+# Beyond this condition number the iterates of conjugate gradient part ways in any precision.
+ILL_CONDITIONED = 1e4
 ONE_EPSILON = Bound(absolute=torch.finfo(torch.float32).eps)
 
 
@@ -31,6 +46,7 @@ class Filtered(NamedTuple):
     direction: Tensor
     kept: Tensor
     clean_direction: Tensor
+    before_refit: Tensor
 
 
 def oracle(
@@ -52,7 +68,7 @@ def oracle(
     kept, quota = finite.nonzero()[:, 0], round(len(grad_logp) * fraction)
     x = grad_logp.new_zeros(grad_logp.shape[1])
     if not len(kept):
-        return Filtered(x, kept, x)
+        return Filtered(x, kept, x, x)
     for _ in range(rounds):
         x = solve(kept, x)
         residuals = (grad_logp * (grad_logp @ x)[:, None]).sub_(loss_grad)[kept]
@@ -62,11 +78,9 @@ def oracle(
         kept = kept[
             (residuals @ top).abs().argsort(descending=True, stable=True)[quota:].sort().values
         ]
-    if refit or rounds == 0:
-        x = solve(kept, x)
     # As many steps as the filter's solves take together.
     clean = solve((finite & ~outliers).nonzero()[:, 0], torch.zeros_like(x), nsteps * (rounds + 1))
-    return Filtered(x, kept, clean)
+    return Filtered(solve(kept, x) if refit or rounds == 0 else x, kept, clean, x)
 
 
 def cosine(first: Tensor, second: Tensor) -> float:
@@ -88,6 +102,7 @@ def judge(evaluation: Evaluation) -> Iterator[Check]:
         "recall",
         max(right - recall, 0) / RECALL_MARGIN,
         f"is {recall:.3f}; the exact filter's is {right:.3f}",
+        limit=Limit("baseline", RECALL_MARGIN, "the shortfall allowed against the exact filter"),
     )
 
     # Once the outliers are gone the scores are close, and filters part on which good rows to drop.
@@ -103,7 +118,55 @@ def judge(evaluation: Evaluation) -> Iterator[Check]:
         error=distance.error,
         msprobe=distance.msprobe,
         noise_floor=(1 - ORACLE_COSINE**2) ** 0.5,
+        limit=Limit("element", 1 - REQUIRED_COSINE, "the most by which the cosine may miss 1"),
     )
+    if well_formed and direction.shape == expected.direction.shape:
+        yield _direction_is_the_solve(evaluation)
+
+
+def _direction_is_the_solve(evaluation: Evaluation) -> Check:
+    """A cosine sees no length, and says nothing where the exact filter misses the clean one."""
+    (direction, kept), expected, options = evaluation.value, evaluation.expected, evaluation.options
+    damping, start = options.get("damping", 0.1), expected.before_refit
+
+    def solve(rows: Tensor) -> tuple[Tensor, Tensor]:
+        scores = evaluation.inputs["grad_logp"][rows]
+        scores /= len(rows) ** 0.5 if options.get("normalize") else 1
+        b = evaluation.inputs["loss_grad"][rows].sum(0) / max(len(rows), 1)
+        return krylov_minimiser(scores, damping, b, start, options.get("nsteps", 10)), scores
+
+    right, scores = solve(kept)
+    share = f"{DIRECTION_TOLERANCE} of the exact solve's length"
+    other_rows = 0.0
+    if not options.get("refit", True):  # Its rows are unknown, so allow for their choice.
+        other_rows, right = 2 * float((right - solve(expected.kept)[0]).norm()), expected.direction
+    # Where the rows cancel, or the start dwarfs the answer, their rounding outweighs it.
+    typical = scores.norm() ** 2 / max(len(right), 1) + damping
+    losses = torch.linalg.vector_norm(evaluation.inputs["loss_grad"][kept], 1, 0) / max(
+        len(kept), 1
+    )
+    terms = float((losses.norm() / typical).nan_to_num(0) + start.norm())
+    info = torch.finfo(evaluation.dtype)
+    rounding = (
+        100 * min(info.eps, ONE_EPSILON.absolute) * terms + info.tiny * info.eps * len(right) ** 0.5
+    )
+    limits = (
+        Limit("norm", DIRECTION_TOLERANCE * float(right.norm()), share),
+        Limit("sensitivity", other_rows, "twice what its other choice of rows does to the solve"),
+        Limit("sensitivity", rounding, "the rounding of the terms that cancel in it"),
+    )
+    limit, miss = max(limits, key=lambda each: each.value), direction.double() - right
+    used = float(miss.norm()) / limit.value if miss.any() else 0.0
+    if used > 1:
+        energy = [
+            float((scores @ x).square().sum() + damping * x @ x) ** 0.5 for x in (miss, right)
+        ]
+        close = energy[0] < DIRECTION_TOLERANCE * energy[1]
+        if close and condition_number(damped_fisher(scores, damping)) > ILL_CONDITIONED:
+            used = energy[0] / (DIRECTION_TOLERANCE * energy[1])
+    detail = f"is {miss.norm():.3g} from the exact solve on its rows, of length {right.norm():.3g}"
+    wrong = 0.25 * float(right.norm()) / limit.value if right.any() else None
+    return Check("length and direction", used, detail, limit=limit, wrong_answer_used=wrong)
 
 
 def direction_solves_the_kept_rows(probe: Probe) -> Iterator[Check]:
@@ -129,8 +192,9 @@ def direction_solves_the_kept_rows(probe: Probe) -> Iterator[Check]:
             bound, scale = ONE_EPSILON, float(terms.norm())
         else:
             bound, scale = ITERATE_BOUND, 1.0
-        check = grade("direction on the kept rows", direction, exact, bound, scale=scale)
-        yield Check(check.quantity, check.bound_used, check.detail)
+        yield grade(
+            "direction on the kept rows", direction, exact, bound, scale=scale
+        ).without_errors()
 
 
 def traffic(grad_logp: Tensor, rounds: int = 4, nsteps: int = 10, **_: Any) -> int:
@@ -174,6 +238,6 @@ sever = FunctionRoutine(
     invariants=[direction_solves_the_kept_rows],
     hard=HARD,
     hidden=("outliers",),
-    variants=[*ours_and_published("sever", "samples", published_lacks=("refit",)), ONE_PRODUCT],
+    variants=[*ours_and_published("sever", "samples", unpublished_options=("refit",)), ONE_PRODUCT],
     workloads=workloads(lambda samples: samples),
 )

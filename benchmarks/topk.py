@@ -155,7 +155,7 @@ def gradient_is_a_share(probe: Probe) -> Iterator[Check]:
         inside = grade(
             "gradient in [0, 1]", shares, shares.double().nan_to_num().clamp(0, 1), GRADIENT
         )
-        yield Check(inside.quantity, inside.bound_used, inside.detail)
+        yield inside.without_errors()
         sums = shares.double().sum(-1)
         right = degree * (value[..., column] > -math.inf).double()
         info = torch.finfo(probe.dtype)

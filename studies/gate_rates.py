@@ -13,8 +13,10 @@ import typer
 
 from gradgauge.cases import Filters, select
 from gradgauge.declarations.suite import load_suite
+from gradgauge.execution.worker import Environment
 from gradgauge.gate.comparison import Gate, default_budget, subjects_of
 from gradgauge.gate.trees import exported
+from gradgauge.sources.source import Source
 from studies.planted_changes import ROUTINES, Repository, planted_repository
 from studies.rival_gates import asv_continuous_fails, pytest_benchmark_fails
 
@@ -27,9 +29,12 @@ def gate_fails(repository: Repository, change: str, routine: str) -> bool:
     suite = load_suite(repository.project.suite)
     # One routine runs without its kernels, which each of hundreds of runs would compile anew.
     filters = Filters([routine], ["portable"], quick=True) if routine else Filters(quick=True)
-    groups = subjects_of(suite, select(suite, filters))
+    groups = subjects_of(suite.routines, select(suite.routines, filters))
     cases = sum(len(group.variants) for group in groups)
-    gate = Gate(repository.project, suite, groups, cases, default_budget(groups), timeout=300)
+    environment = Environment(Source(str(suite.folder)), timeout=300)
+    gate = Gate(
+        repository.project, environment, suite.routines, groups, cases, default_budget(groups)
+    )
     with (
         exported(repository.project, repository.commits["base"]) as base,
         exported(repository.project, repository.commits[change]) as head,

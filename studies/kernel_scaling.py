@@ -16,10 +16,10 @@ from gradgauge import Workload, models
 from gradgauge.cases import Setting
 from gradgauge.declarations.hard import Maker
 from gradgauge.declarations.suite import load_suite
-from gradgauge.gate.pairs import keep_freed_memory
-from gradgauge.measurements import memory, timing
-from gradgauge.measurements.kinds import open_trial
-from gradgauge.measurements.trial import Call
+from gradgauge.drivers.base import Prepared
+from gradgauge.engine import open_driver
+from gradgauge.metrics import memory, timing
+from gradgauge.metrics.memory import keep_freed_memory
 
 
 def _tensors(factor: int) -> Maker:
@@ -56,20 +56,21 @@ def ratios(name: str) -> tuple[float, float | None, float]:
     timers, peaks = {}, []
     for factor in (1, 10):
         workload = Workload("sized", _SIZED[name](factor), routine.workloads[0].options)
-        trial = open_trial(
+        driver = open_driver(
             replace(routine, workloads=[workload]), Setting(name, "sized", "float32", "cpu", 1)
         )
-        call = trial.prepare(routine.variant("fused"))
+        call = driver.prepare(routine.variant("fused"))
+        call.run()
         for threads in (2, 1) if factor == 1 else (1,):
-            on_threads = Call(partial(_run, call, threads), call.refresh)
-            timers[f"{factor}x on {threads}"] = timing.Timer(on_threads, trial.device)
-        peaks.append(memory.peak_bytes(call, trial.device))
-    timing.sample_in_turns(timers, timing.Budget(0.5))
+            on_threads = Prepared(partial(_run, call, threads), call.refresh)
+            timers[f"{factor}x on {threads}"] = timing.Timer(on_threads, driver.device)
+        peaks.append(memory.peak_bytes(call.run, driver.device))
+    timing.Budget(0.5)(timers)
     shared, small, large = (statistics.median(timer.samples) for timer in timers.values())
     return large / small, peaks[1] / peaks[0] if peaks[0] else None, small / shared
 
 
-def _run(call: Call, threads: int) -> None:
+def _run(call: Prepared, threads: int) -> None:
     torch.set_num_threads(threads)
     call.run()
 

@@ -3,18 +3,16 @@
 import inspect
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
-from gradgauge.adhoc.contest import Contest
-from gradgauge.adhoc.optimizers import declare_optimizer, examine_optimizer
 from gradgauge.cases import Filters, select
-from gradgauge.declarations.suite import Suite
+from gradgauge.engine import evaluate
 from gradgauge.errors import UsageError
-from gradgauge.results.records import CaseResult
-from gradgauge.workers.job import Job
-from gradgauge.workers.measure import verify
+from gradgauge.metrics.definitions import ACCURACY
+from gradgauge.results.records import Result
+from gradgauge.sources.optimizers import declare_optimizer, examine_optimizer
+from gradgauge.sources.targets import Targets
 
 _DTYPES = ("float32", "bfloat16")
 _OPTIONS: dict[str, object] = {"lr": 1e-3}
@@ -34,7 +32,7 @@ _SPECIAL: dict[str, dict[str, object]] = {"SGD": _ALIKE["SGD"], "Adafactor": {"e
 _ALIKE["AdamW"] = _ALIKE["Adam"]
 
 
-def contests() -> Iterator[tuple[str, Contest]]:
+def pairs() -> Iterator[tuple[str, Targets]]:
     for name in sorted(vars(torch.optim)):
         found = getattr(torch.optim, name)
         if isinstance(found, type) and torch.optim.Optimizer in found.__mro__[1:]:
@@ -46,38 +44,34 @@ def contests() -> Iterator[tuple[str, Contest]]:
                 form for form in ("foreach", "fused") if form in inspect.signature(found).parameters
             ]
             loop = {"foreach": False} if forms else {}
-            yield f"{target}, loop", Contest(target, None, options, loop)
+            yield f"{target}, loop", Targets(target, None, options, loop)
             for form in forms:
-                yield f"{target}, {form}", Contest(target, target, options, {form: True}, loop)
+                yield f"{target}, {form}", Targets(target, target, options, {form: True}, loop)
     for package, classes in _OTHERS.items():
         for name, twin in classes.items():
             target = f"{package}:{name}"
             yield (
                 target,
-                Contest(target, twin and f"torch.optim:{twin}", _OPTIONS | _ALIKE.get(name, {})),
+                Targets(target, twin and f"torch.optim:{twin}", _OPTIONS | _ALIKE.get(name, {})),
             )
 
 
-def verdicts(contest: Contest) -> Iterator[str]:
-    routine = declare_optimizer(contest, examine_optimizer(contest))
-    suite = Suite(Path(), {routine.name: routine})
+def verdicts(targets: Targets) -> Iterator[str]:
+    routine = declare_optimizer(targets, examine_optimizer(targets))
     for dtype in _DTYPES:
-        jobs = [
-            Job(routine, g)
-            for g in select(suite, Filters(variants=["subject"], dtypes=[dtype], hard=True))
-        ]
-        for job in jobs:
-            verify(job, seed=0)
-        yield _summary([job.results["subject"] for job in jobs])
+        filters = Filters(variants=["subject"], dtypes=[dtype], hard=True)
+        groups = select({routine.name: routine}, filters)
+        yield _summary([evaluate(routine, group, ACCURACY, thorough=True)[0] for group in groups])
 
 
-def _summary(results: list[CaseResult]) -> str:
+def _summary(results: list[Result]) -> str:
     failed = [result for result in results if result.status != "ok"]
     for result in failed:
         print(f"    {result.setting}: {result.reason}", file=sys.stderr)
     kinds: dict[str, list[str]] = {}
     for result in failed:
-        kinds.setdefault(result.reason.partition(":")[0], []).append(result.setting.workload)
+        kind = result.exception or getattr(result.decisive_check, "quantity", "")
+        kinds.setdefault(f"{kind} {result.status}", []).append(result.setting.workload)
     return (
         "; ".join(
             f"{kind}: {', '.join(names) if len(names) < 4 else f'{len(names)} of {len(results)}'}"
@@ -89,10 +83,10 @@ def _summary(results: list[CaseResult]) -> str:
 
 def main(words: list[str]) -> None:
     print("| optimizer |", " | ".join(_DTYPES), "|\n| --- | --- | --- |")
-    for title, contest in contests():
+    for title, targets in pairs():
         if not words or any(word in title for word in words):
             try:
-                cells = list(verdicts(contest))
+                cells = list(verdicts(targets))
             except UsageError as refusal:
                 cells = [f"refused: {refusal}", ""]
             print(f"| {title} |", " | ".join(cells), "|", flush=True)

@@ -20,8 +20,8 @@ def catch(fault: Fault) -> str | None:
             IMPL, Path(folder) / IMPL.name, ignore=shutil.ignore_patterns("__pycache__")
         )
         fault.plant(package)
-        command = [sys.executable, "-m", "gradgauge", "verify", "--fail-fast", "--out", folder]
-        command += ["--routine", fault.routine, "--variant", fault.variant]
+        command = [sys.executable, "-m", "gradgauge", "verify", "--fail-fast", "--jobs=1"]
+        command += ["--routine", fault.routine, "--variant", fault.variant, "--out", folder]
         environment = os.environ | {"PYTHONPATH": folder}
         finished = subprocess.run(command, env=environment, capture_output=True, check=False)
         results = read_run(Path(folder) / FILE_NAME).results

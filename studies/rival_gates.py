@@ -16,7 +16,7 @@ from studies.planted_changes import Repository
 
 def asv_continuous_fails(repository: Repository, change: str, routine: str) -> bool:
     _prepare_asv(repository.folder)
-    groups = select(load_suite(repository.project.suite), Filters([routine], quick=True))
+    groups = select(load_suite(repository.project.suite).routines, Filters([routine], quick=True))
     chosen = [
         rf"--bench=^{routine}\.{group.setting.workload}\.track_time"
         r"\('portable', 'float32', 'cpu', '1'"

@@ -11,13 +11,22 @@ from pathlib import Path
 import torch
 
 from gradgauge import Workload
-from gradgauge.cases import Setting
-from gradgauge.measurements.kinds import open_trial
+from gradgauge.cases import Group, Setting
+from gradgauge.engine import evaluate
+from gradgauge.metrics.definitions import ACCURACY
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = Path(__file__).parent / "fixtures"
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 BACKENDS = ["portable", "fused"]
+# The bundled hard inputs that are empty, or whose answer is infinite or smaller than its bound.
+UNCHECKED_IN_FLOAT32 = {
+    **dict.fromkeys(("grda", "conjugate_gradient", "sever"), ()),
+    **dict.fromkeys(("neglogp", "mode", "sample", "noise_mode", "topk_loss"), ("no_rows",)),
+    "entropy": ("tiny", "small", "zeros", "no_rows"),
+    "rmsprop": ("tiny", "tiny_full"),
+    "log_esp": ("one_unmasked", "one_unmasked_1e9", "no_rows", "log_probabilities_k1"),
+}
 
 
 def seeded(seed=0):
@@ -32,9 +41,15 @@ def checks_on(routine, inputs, options=None, dtype=torch.float32, variant="porta
     """The harness's checks of one variant on these inputs."""
     given = Workload("given", lambda _: inputs, options or {}, **workload)
     setting = Setting(routine.name, "given", str(dtype).removeprefix("torch."), "cpu", 1)
-    trial = open_trial(replace(routine, workloads=[given]), setting)
-    trial.consult_oracle()
-    return trial.check(routine.variant(variant))
+    (result,) = evaluate(replace(routine, workloads=[given]), Group(setting, (variant,)), ACCURACY)
+    assert result.checks, result.reason
+    return result.checks
+
+
+def verified(routine, workload, variant, dtype="float32", seed=0):
+    """What `verify` makes of one case."""
+    group = Group(Setting(routine.name, workload, dtype, "cpu", 1), (variant,), seed)
+    return evaluate(routine, group, ACCURACY, thorough=True)[0]
 
 
 def failures(checks):

@@ -6,7 +6,8 @@ from typing import Literal, get_args
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from gradgauge_impl._torch_internals import is_transforming
 
 Backend = Literal["auto", "portable", "fused"]
 _BACKENDS = get_args(Backend)
@@ -40,6 +41,6 @@ def _obstacle(tensors: tuple[Tensor, ...]) -> str | None:
             return f"a tensor is sparse or of a subclass ({type(tensor).__name__})"
         if tensor.dtype == torch.float16 and not _CONVERTS_FLOAT16:
             return "this processor has no float16 conversion instructions"
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if is_transforming():
         return "the kernels do not work under torch.func or forward-mode differentiation"
     return "torch.jit.trace cannot record a kernel" if torch.jit.is_tracing() else None  # type: ignore[attr-defined, no-untyped-call]

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._compile import _disable_dynamo
 
 from gradgauge_impl._precision import Arguments, Result
+from gradgauge_impl._torch_internals import disable_compiler
 
 
 def opaque(
@@ -25,7 +25,7 @@ def opaque(
 
 def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """The compiler breaks its graph around the function."""
-    return _when_compiling(_disable_dynamo(function), function)
+    return _when_compiling(disable_compiler(function), function)
 
 
 def _when_compiling(

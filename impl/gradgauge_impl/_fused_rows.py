@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C._functorch import is_functorch_wrapped_tensor, is_legacy_batchedtensor
 
 from gradgauge_impl._compiling import opaque
 from gradgauge_impl._loading import kernels
 from gradgauge_impl._precision import compute_dtype
+from gradgauge_impl._torch_internals import is_batched, is_zero_tensor
 
 # An element costs a kernel about as much as streaming this many.
 _WORK_PER_SCORE = 4
@@ -56,7 +56,7 @@ class _Rows(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None, None]:
         scores, labels, memo = ctx.saved_tensors
         again = torch.is_grad_enabled()
-        if torch.compiler.is_compiling() or not (again or _is_unusual(upstream)):
+        if torch.compiler.is_compiling() or not (again or is_batched(upstream)):
             gradient = _rows_backward(scores, labels, list(ctx.options), ctx.module, memo, upstream)
         else:
             with torch.enable_grad():
@@ -64,10 +64,6 @@ class _Rows(torch.autograd.Function):
                 values = ctx.portable(alias)
             (gradient,) = torch.autograd.grad(values, alias, upstream, create_graph=again)
         return gradient, None, None, None, None
-
-
-def _is_unusual(upstream: Tensor) -> bool:
-    return is_legacy_batchedtensor(upstream) or is_functorch_wrapped_tensor(upstream)
 
 
 def _empty_results(
@@ -108,7 +104,7 @@ def _rows_backward(
     memo: Tensor,
     upstream: Tensor,
 ) -> Tensor:
-    weights = upstream.clone() if upstream._is_zerotensor() else dense(upstream)
+    weights = upstream.clone() if is_zero_tensor(upstream) else dense(upstream)
     gradient = scores.new_empty(scores.shape)
     _launch(module, "backward", scores, labels, "labels", options, dense(memo), weights, gradient)
     return gradient

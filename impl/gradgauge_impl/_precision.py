@@ -7,6 +7,8 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from gradgauge_impl._torch_internals import any_autocast_enabled
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -24,7 +26,7 @@ def without_autocast(function: Callable[Arguments, Result]) -> Callable[Argument
 
     @wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if torch._C._is_any_autocast_enabled():
+        if any_autocast_enabled():
             tensors = (each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
             kind = next((tensor.device.type for tensor in tensors), "cpu")
             if kind != "meta" and torch.is_autocast_enabled(kind):

@@ -1,51 +1,32 @@
-"""Speed, memory and numerical accuracy of PyTorch optimizers and gradient routines."""
+"""Speed, memory and numerical accuracy of PyTorch optimizers and gradient routines.
+
+Start with `function_routine` or `optimizer_routine`, and pass the result to `assert_accurate` or
+`measure`. `load` reads stored results.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 from gradgauge import _autoload  # noqa: F401  Before anything else imports torch.
-from gradgauge.api import assert_accurate, function_routine, measure, optimizer_routine
-from gradgauge.declarations import invariants, models, regimes
-from gradgauge.declarations.cache import cached
-from gradgauge.declarations.hard import HardInputs
-from gradgauge.declarations.histories import hard_histories
-from gradgauge.declarations.invariants import Probe
-from gradgauge.declarations.oracle import stepwise
-from gradgauge.declarations.routine import (
-    Evaluation,
-    FunctionRoutine,
-    OptimizerRoutine,
-    SamplerRoutine,
-)
-from gradgauge.declarations.variant import Variant
-from gradgauge.declarations.workload import Inputs, Workload
-from gradgauge.errors import Unavailable, UsageError
-from gradgauge.grading.bounds import Bound
-from gradgauge.grading.checks import Check
-from gradgauge.grading.tensors import grade
-from gradgauge.results.table import load
 
-__all__ = [
-    "Bound",
-    "Check",
-    "Evaluation",
-    "FunctionRoutine",
-    "HardInputs",
-    "Inputs",
-    "OptimizerRoutine",
-    "Probe",
-    "SamplerRoutine",
-    "Unavailable",
-    "UsageError",
-    "Variant",
-    "Workload",
-    "assert_accurate",
-    "cached",
-    "function_routine",
-    "grade",
-    "hard_histories",
-    "invariants",
-    "load",
-    "measure",
-    "models",
-    "optimizer_routine",
-    "regimes",
-    "stepwise",
-]
+if TYPE_CHECKING:
+    from gradgauge._exports import *  # noqa: F403
+
+__all__ = [  # noqa: F405
+    "Bound", "Call", "Check", "Evaluation", "FunctionRoutine", "HardInputs", "Inputs",
+    "Limit", "OptimizerRoutine", "Probe", "SamplerRoutine", "Unavailable", "UsageError",
+    "Variant", "Workload", "assert_accurate", "cached", "function_routine", "grade",
+    "hard_histories", "invariants", "load", "measure", "models", "optimizer_routine",
+    "regimes", "stepwise",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> object:
+    # Imported on first use, so that `gradgauge --help` does not wait for torch.
+    if name not in __all__:
+        raise AttributeError(f"module 'gradgauge' has no attribute {name!r}")
+    return getattr(import_module("gradgauge._exports"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -14,7 +14,7 @@ ENVIRONMENT = {_SWITCH: "0"} if find_spec("torch_npu") else {}
 
 def _import_torch() -> None:
     before = os.environ.pop(_SWITCH, None)
-    os.environ[_SWITCH] = ENVIRONMENT.get(_SWITCH, before or "1")
+    os.environ[_SWITCH] = "0"
     try:
         import_module("torch")
     finally:
@@ -23,4 +23,5 @@ def _import_torch() -> None:
             os.environ[_SWITCH] = before
 
 
-_import_torch()
+if ENVIRONMENT:
+    _import_torch()

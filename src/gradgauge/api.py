@@ -1,31 +1,32 @@
 """For notebooks and tests. These run in the calling process, so a crash is not contained."""
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from gradgauge.adhoc.contest import Contest, Target
-from gradgauge.adhoc.functions import declare_function, examine_function
-from gradgauge.adhoc.optimizers import declare_optimizer, examine_optimizer
-from gradgauge.adhoc.tensor_files import read_tensors
 from gradgauge.cases import Filters, select
 from gradgauge.declarations.project import Project
 from gradgauge.declarations.routine import FunctionRoutine, OptimizerRoutine, Routine
-from gradgauge.declarations.suite import Suite
 from gradgauge.devices import open_device
+from gradgauge.engine import evaluate
 from gradgauge.errors import UsageError
-from gradgauge.measurements import timing
-from gradgauge.reports.findings import findings
-from gradgauge.results.records import CaseResult
-from gradgauge.results.rows import rows_of, to_table
+from gradgauge.inputs.call import on_host
+from gradgauge.inputs.tensor_files import read_tensors
+from gradgauge.metrics import timing
+from gradgauge.metrics.definitions import ACCURACY, METRICS
+from gradgauge.results.records import Result, why_not_vouched
 from gradgauge.results.store import Run
-from gradgauge.workers import measure as tasks
-from gradgauge.workers.job import Job, Task
+from gradgauge.results.tables import Tables
+from gradgauge.sources.functions import declare_function, examine_function
+from gradgauge.sources.optimizers import declare_optimizer, examine_optimizer
+from gradgauge.sources.targets import Target, Targets
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,10 +37,24 @@ Names = str | Sequence[str]
 def optimizer_routine(
     optimizer: Target, *, against: Target | None = None, options: Mapping[str, Any] | None = None
 ) -> OptimizerRoutine:
-    """What `--optimizer` and `--against` declare."""
-    contest = Contest(optimizer, against, options or {})
+    """Declare a routine for any optimizer, as `--optimizer` does.
+
+    Args:
+        optimizer: The class under test, or "module:name".
+        against: A trusted class. Its float64 run gives the right answer. Without one, only the
+            rounding of `optimizer` is checked.
+        options: Keyword arguments for both.
+
+    Returns:
+        A routine for `assert_accurate` and `measure`, or for a suite.
+
+    >>> options = {"weight_decay": 0}
+    >>> optimizer_routine(torch.optim.AdamW, against=torch.optim.Adam, options=options).name
+    'AdamW'
+    """
+    targets = Targets(optimizer, against, options or {})
     with _torch_state_kept():
-        return declare_optimizer(contest, examine_optimizer(contest))
+        return declare_optimizer(targets, examine_optimizer(targets))
 
 
 def function_routine(
@@ -49,14 +64,26 @@ def function_routine(
     against: Target | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> FunctionRoutine:
-    """What `--function`, `--against` and `--inputs` declare."""
-    contest = Contest(function, against, options or {})
-    if isinstance(inputs, Mapping):
-        tensors = {name: tensor.detach().cpu() for name, tensor in inputs.items()}
-    else:
-        tensors = read_tensors(Path(inputs))
+    """Declare a routine for any function, as `--function` does.
+
+    Args:
+        function: The function under test, or "module:name".
+        inputs: Its tensors by name, or the path of a file that holds them.
+        against: A trusted function. Its float64 run gives the right answer. Without one, only the
+            rounding of `function` is checked.
+        options: Keyword arguments for both.
+
+    Returns:
+        A routine for `assert_accurate` and `measure`, or for a suite.
+
+    >>> silu = torch.nn.functional.silu
+    >>> function_routine(lambda x: x * x.sigmoid(), {"x": torch.randn(8)}, against=silu).gradients
+    ('x',)
+    """
+    targets = Targets(function, against, options or {})
+    tensors = on_host(dict(inputs)) if isinstance(inputs, Mapping) else read_tensors(Path(inputs))
     with _torch_state_kept():
-        return declare_function(contest, examine_function(contest, tensors), tensors)
+        return declare_function(targets, examine_function(targets, tensors), tensors)
 
 
 def measure(
@@ -69,18 +96,34 @@ def measure(
     device: Names = (),
     threads: int | Names = (),
 ) -> "pd.DataFrame":
-    """`gradgauge run` on one routine, as the table that `load` gives."""
+    """Measure the time, memory and error of a routine, as `gradgauge run` does.
+
+    Args:
+        routine: What to measure.
+        quick: Take only the small workloads, and sample for a quarter as long.
+        variant: Names or patterns to choose by. By default, all are taken.
+        workload: The same, for workloads.
+        dtype: Dtypes to use in place of the declared ones.
+        device: Devices to use in place of the CPU.
+        threads: Thread counts to use in place of the declared ones.
+
+    Returns:
+        The table that `load` gives, with a row for each metric of each case.
+
+    >>> table = measure(function_routine(torch.tanh, {"input": torch.randn(64, 100)}))
+    >>> table.query("metric == 'time'").unit.item()
+    's'
+    """
     from gradgauge.results.environment import describe_environment  # asv's side does without it.
 
     counts = _listed(str(threads) if isinstance(threads, int) else threads)
     filters = Filters(
         (), _listed(variant), _listed(workload), _listed(dtype), _listed(device), counts, quick
     )
-    budget = timing.QUICK if quick else timing.FULL
-    results = _results(routine, filters, lambda job: tasks.measure(job, budget))
+    results = _results(routine, filters, METRICS, schedule=timing.QUICK if quick else timing.FULL)
     described = {name: open_device(name).description() for name in filters.devices}
     run = Run(describe_environment(Project(Path(), Path.cwd()), described), results, complete=True)
-    return to_table(rows_of(run))
+    return Tables.of_run(run).public()
 
 
 def assert_accurate(
@@ -92,46 +135,73 @@ def assert_accurate(
     device: Names = (),
     seed: int = 0,
 ) -> None:
-    """`gradgauge verify` on one routine's subjects. Raises an AssertionError with its findings."""
+    """Check the accuracy of a routine's subjects, as `gradgauge verify` does. Use it in a test.
+
+    A case that could not be checked gives a warning.
+
+    Args:
+        routine: What to check.
+        variant: Names or patterns to choose by. By default, the subjects are taken.
+        workload: The same, for workloads. By default, all the hard inputs.
+        dtype: Dtypes to check. By default, the routine's usual ones.
+        device: Devices to use in place of the CPU.
+        seed: The seed of the inputs.
+
+    Raises:
+        AssertionError: A variant is wrong. The message lists each cause.
+        UsageError: A variant has no case that could be checked, or the oracle raised.
+
+    >>> x, silu = torch.randn(8, 50), torch.nn.functional.silu
+    >>> assert_accurate(function_routine(lambda x: x * x.sigmoid(), {"x": x}, against=silu))
+    """
+    from gradgauge.reports import findings  # asv's side does without pandas.
+
     __tracebackhide__ = True
     subjects = _listed(variant) or [
         each.name for each in routine.variants if each.role == "subject"
     ]
     filters = Filters((), subjects, _listed(workload), _listed(dtype), _listed(device), hard=True)
-    results = _results(routine, filters, lambda job: tasks.verify(job, seed))
-    if all(result.status == "unavailable" for result in results):
-        raise UsageError(f"no case could be measured: {results[0].reason}")
-    lines = []
-    for finding in findings(results):
-        case = finding.example.setting
-        arguments = {
-            "variant": finding.example.variant,
-            "workload": case.workload,
-            "dtype": case.dtype,
-        }
-        replay = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
-        replay += f", device={case.device!r}" * (case.device != "cpu") + f", seed={seed}" * bool(
-            seed
-        )
-        lines += [finding.heading, *finding.details(), f"  replay: assert_accurate(..., {replay})"]
-    if lines:
+    results = _results(routine, filters, ACCURACY, seed=seed, thorough=True)
+    results = [
+        replace(result, role="subject") for result in results
+    ]  # A chosen peer must pass too.
+    tables = Tables.of_run(Run({}, results))
+    if any(result.fails_the_run for result in results):
+        lines = []
+        for finding in findings.findings(tables, tables.cases):
+            case = finding.example
+            names = [
+                "variant",
+                "workload",
+                "dtype",
+                *["device"] * bool(device),
+                *["seed"] * bool(seed),
+            ]
+            replay = ", ".join(f"{name}={getattr(case, name)!r}" for name in names)
+            details = (*finding.details(), f"replay: assert_accurate(..., {replay})")
+            lines += [finding.heading, *(f"  {line}" for line in details)]
         raise AssertionError("\n".join(lines))
+    if doubt := why_not_vouched(results):
+        raise UsageError(doubt)
+    notable = tables.metrics.case_id.isin(tables.checks.case_id[tables.checks.remark != ""])
+    for line in findings.omissions(
+        tables.where(tables.metrics[notable | (tables.metrics.status != "ok")])
+    ):
+        warnings.warn(line, stacklevel=2)
 
 
 def _listed(names: Names) -> Sequence[str]:
     return [names] if isinstance(names, str) else names
 
 
-def _results(routine: Routine, filters: Filters, task: Task) -> list[CaseResult]:
+def _results(
+    routine: Routine, filters: Filters, metrics: Any, seed: int = 0, **how: Any
+) -> list[Result]:
     for name in filters.devices:
         open_device(name)
-    jobs = [
-        Job(routine, group) for group in select(Suite(Path(), {routine.name: routine}), filters)
-    ]
+    groups = [replace(group, seed=seed) for group in select({routine.name: routine}, filters)]
     with _torch_state_kept():
-        for job in jobs:
-            task(job)
-    return [result for job in jobs for result in job.results.values()]
+        return [result for group in groups for result in evaluate(routine, group, metrics, **how)]
 
 
 @contextmanager

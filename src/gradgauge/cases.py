@@ -2,17 +2,22 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
-from gradgauge.declarations.names import DTYPES
 from gradgauge.declarations.routine import Routine
-from gradgauge.declarations.suite import Suite
 from gradgauge.declarations.workload import Workload
 from gradgauge.errors import UsageError, unknown
+from gradgauge.inputs.call import DTYPES
 
+_DTYPE_SPELLINGS = {
+    **dict.fromkeys(("fp32", "f32", "float", "single"), "float32"),
+    **dict.fromkeys(("bf16", "bfloat"), "bfloat16"),
+    **dict.fromkeys(("fp16", "f16", "half"), "float16"),
+    **dict.fromkeys(("fp64", "f64", "double"), "float64"),
+}
 Item = TypeVar("Item")
 
 
@@ -37,6 +42,7 @@ class Group:
 
     setting: Setting
     variants: tuple[str, ...]
+    seed: int = 0
 
 
 @dataclass(frozen=True)
@@ -53,22 +59,38 @@ class Filters:
     # The hard inputs in place of the workloads for timing. Those are still found by name.
     hard: bool = False
 
+    def __post_init__(self) -> None:
+        """Take names as people type them: "bf16,fp16", "torch.float32", "NPU"."""
+        for kind in ("routines", "variants", "workloads", "dtypes", "devices", "threads"):
+            names = [part.strip() for name in getattr(self, kind) for part in name.split(",")]
+            if kind == "dtypes":
+                names = list(map(_dtype_name, names))
+            elif kind in ("devices", "threads"):
+                names = list(map(str.lower, names))
+            object.__setattr__(self, kind, tuple(dict.fromkeys(names)))
 
-def select(suite: Suite, filters: Filters) -> list[Group]:
+
+def _dtype_name(text: str) -> str:
+    name = text.lower().removeprefix("torch.")
+    if (name := _DTYPE_SPELLINGS.get(name, name)) not in DTYPES:
+        raise unknown("dtype", text, DTYPES)
+    return name
+
+
+def select(declared: Mapping[str, Routine], filters: Filters) -> list[Group]:
     """The groups that pass the filters. A filter that matches nothing is a UsageError."""
-    _require_matches("routine", filters.routines, suite.routines)
-    routines = [r for r in suite.routines.values() if _matches(r.name, filters.routines)]
-    _require_matches("variant", filters.variants, (v.name for r in routines for v in r.variants))
+    routines = [declared[name] for name in matching("routine", filters.routines, declared)]
+    variants = matching("variant", filters.variants, (v.name for r in routines for v in r.variants))
     names = (workload.name for routine in routines for workload in _candidates(routine, filters))
-    _require_matches("workload", filters.workloads, names)
-    for dtype in filters.dtypes:
-        if dtype not in DTYPES:
-            raise unknown("dtype", dtype, DTYPES)
+    workloads = matching("workload", filters.workloads, names)
     groups = [
         group
-        for device in dict.fromkeys(filters.devices or ["cpu"])
+        for device in filters.devices or ["cpu"]
         for routine in routines
-        for group in _groups(routine, filters, device)
+        for workload in _candidates(routine, filters)
+        if workload.name in workloads
+        and (filters.workloads or not filters.quick or workload.tier == "quick")
+        for group in _groups(routine, workload, variants, filters, device)
     ]
     if not groups:
         raise UsageError("no case passes all these filters at once; `gradgauge list` shows them")
@@ -108,32 +130,30 @@ def declared_combinations(workload: Workload) -> list[tuple[str, str]]:
 def _candidates(routine: Routine, filters: Filters) -> Sequence[Workload]:
     if not filters.hard:
         return routine.workloads
-    named = [w for w in routine.workloads if routine.hard and w.name in filters.workloads]
+    typed = set(map(_folded, filters.workloads))
+    named = [w for w in routine.workloads if routine.hard and _folded(w.name) in typed]
     return [*routine.hard_workloads, *named]
 
 
-def _groups(routine: Routine, filters: Filters, device: str) -> Iterator[Group]:
+def _groups(
+    routine: Routine, workload: Workload, chosen: list[str], filters: Filters, device: str
+) -> Iterator[Group]:
     if filters.hard and not filters.dtypes:
         filters = replace(filters, dtypes=routine.usual_dtypes)
-    for workload in _candidates(routine, filters):
-        if not _matches(workload.name, filters.workloads):
-            continue
-        if filters.quick and not filters.workloads and workload.tier != "quick":
-            continue
-        for dtype, threads in _combinations(workload, filters, device):
-            variants = tuple(
-                variant.name
-                for variant in routine.variants
-                if _matches(variant.name, filters.variants)
-                and variant.runs(workload, dtype, device)
-                and (
-                    not (variant.slow and (filters.quick or threads > 1))
-                    or variant.name in filters.variants
-                )
-                and not (filters.hard and variant.role == "reference")
+    for dtype, threads in _combinations(workload, filters, device):
+        variants = tuple(
+            variant.name
+            for variant in routine.variants
+            if variant.name in chosen
+            and variant.runs(workload, dtype, device)
+            and (
+                not (variant.slow and (filters.quick or threads > 1))
+                or _folded(variant.name) in map(_folded, filters.variants)
             )
-            if variants:
-                yield Group(Setting(routine.name, workload.name, dtype, device, threads), variants)
+            and not (filters.hard and variant.role == "reference")
+        )
+        if variants:
+            yield Group(Setting(routine.name, workload.name, dtype, device, threads), variants)
 
 
 def _combinations(workload: Workload, filters: Filters, device: str) -> list[tuple[str, int]]:
@@ -153,12 +173,18 @@ def _combinations(workload: Workload, filters: Filters, device: str) -> list[tup
     return list(dict.fromkeys((dtype, thread_count(threads)) for dtype, threads in pairs))
 
 
-def _matches(name: str, patterns: Sequence[str]) -> bool:
-    return not patterns or any(fnmatchcase(name, pattern) for pattern in patterns)
-
-
-def _require_matches(kind: str, patterns: Sequence[str], names: Iterable[str]) -> None:
-    known = list(names)
+def matching(kind: str, patterns: Sequence[str], names: Iterable[str]) -> list[str]:
+    """The names that fit any pattern, or all without one. An exact spelling goes first."""
+    known, found = list(dict.fromkeys(names)), set()
     for pattern in patterns:
-        if not any(fnmatchcase(name, pattern) for name in known):
+        exact = [name for name in known if fnmatchcase(name, pattern)]
+        if not (
+            fitting := exact or [n for n in known if fnmatchcase(_folded(n), _folded(pattern))]
+        ):
             raise unknown(kind, pattern, known)
+        found.update(fitting)
+    return [name for name in known if name in found or not patterns]
+
+
+def _folded(name: str) -> str:
+    return name.lower().replace("-", "_")

@@ -1,21 +1,70 @@
 """The two exceptions that the harness treats as answers, and how it words the others."""
 
 import difflib
+import sys
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
+
+# An exception in one of these is the doing of whoever called it.
+_LIBRARIES = {"torch", "numpy", "scipy", "numba", *sys.stdlib_module_names}
 
 
 class UsageError(ValueError):
-    """A command cannot do its job. The message gives the cause and the remedy."""
+    """A command or function cannot do its job. The message gives the cause and the remedy.
+
+    The command line prints the message and exits with status 2.
+
+    >>> raise UsageError("there is no file inputs.pt")
+    Traceback (most recent call last):
+    gradgauge.errors.UsageError: there is no file inputs.pt
+    """
 
 
 class Unavailable(Exception):
-    """A case cannot be measured here, through no fault of its subject."""
+    """Raise this in a workload or variant that cannot run on this machine.
+
+    The case gets the status `unavailable`, with the message as its reason.
+
+    >>> def make(generator):
+    ...     raise Unavailable("this workload needs the package transformers")
+    """
 
 
 def describe(error: BaseException) -> str:
     """An exception on one line."""
     message = " ".join(str(error).split())[:400]
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def locate(error: BaseException, *, in_harness: bool = False) -> str:
+    """The file and line of the innermost frame in the user's code, or else in the harness."""
+    if isinstance(error, SyntaxError) and error.filename:
+        return _place(error.filename, error.lineno or 1)
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in _LIBRARIES and (package == "gradgauge") == in_harness:
+            return _place(frame.f_code.co_filename, line)
+    return ""
+
+
+def _place(filename: str, line: int) -> str:
+    path, here = Path(filename), Path.cwd()
+    return f"{path.relative_to(here) if path.is_relative_to(here) else path}:{line}"
+
+
+def explain(error: BaseException) -> str:
+    """An exception on one line, with its place in the user's code."""
+    return describe(error) + (f" (at {place})" if (place := locate(error)) else "")
+
+
+def command_failure(error: BaseException) -> str:
+    """Why a command stopped, for an exception that no subject is to blame for."""
+    if isinstance(error, UsageError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return f"internal error at {locate(error, in_harness=True)}: {describe(error)}"
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:

@@ -4,8 +4,8 @@ import json
 
 from gradgauge import Check
 from gradgauge.cases import Setting
-from gradgauge.results.records import CaseResult
-from gradgauge.results.store import Run, write_run
+from gradgauge.results.records import Result
+from gradgauge.results.store import Run
 
 
 def case(
@@ -19,7 +19,7 @@ def case(
     **more,
 ):
     role = "peer" if variant == "torch" else "subject"
-    result = CaseResult(Setting(routine, workload, dtype, device, threads), variant, role)
+    result = Result(Setting(routine, workload, dtype, device, threads), variant, role)
     result.inputs = {
         "elements": more.get("elements", 100),
         "options": "",
@@ -31,6 +31,8 @@ def case(
         result.record("peak_memory", more.get("memory", 1000))
         error = more.get("error", 1e-7)
         result.judge([Check("value", 0.1, error=error, noise_floor=6e-8, msprobe=[error] * 3)])
+        result.record("error", error)
+        result.record("bound_used", 0.1)
     result.status, result.reason = more.get("status", "ok"), more.get("reason", "")
     return result
 
@@ -44,7 +46,7 @@ def write_ours(folder, results, commit="a" * 40, day=1, machine="box", torch="2.
     }
     folder.mkdir(parents=True)
     environment["date"] = f"2026-01-{day:02}T00:00:00+00:00"
-    write_run(Run(environment, results, complete=True), folder / "results.json")
+    (folder / "results.json").write_text(Run(environment, results, complete=True).to_json())
     return folder
 
 

@@ -6,7 +6,7 @@ import pytest
 from stored_results import case, write_asv, write_ours, write_pytest_benchmark
 
 import gradgauge
-from gradgauge.results import table as loading
+from gradgauge.results import loading
 from support import ROOT
 
 SIZES = [["10", "'big'", "None", "3"]]

@@ -7,10 +7,12 @@ from stored_results import case, write_asv, write_ours
 from studies import change_points
 
 from gradgauge import Check
-from gradgauge.reports import sides
 from gradgauge.reports.accuracy_charts import drift_chart
 from gradgauge.reports.dashboard.steps import noisy_steps
-from gradgauge.results.table import collect
+from gradgauge.reports.device_comparison import compare_devices
+from gradgauge.results.loading import collect
+from gradgauge.results.store import Run
+from gradgauge.results.tables import Tables
 from support import commit_all
 
 HOSTILE = "=é漢<script>$x^$*[a](b)|"
@@ -131,8 +133,8 @@ def test_two_sides_get_a_ratio_a_crossover_and_a_grade(tmp_path):
             for time, n in zip(times, (10**4, 10**6, 10**7), strict=True)
         ]
         write_ours(tmp_path / device, results, machine=machine)
-    found = collect([tmp_path])
-    (pairing,) = sides.pairings(found.table, found.runs)
+    found, _ = collect([tmp_path])
+    (pairing,) = compare_devices(found)
     assert pairing.rows.speed.tolist() == [0.1, 10, 50]
     assert pairing.rows.grade.tolist() == ["L0", "L0", "inputs differ"]
     assert pairing.crossovers[0].verdict == "npu on npu-box overtakes at about 100,000 elements"
@@ -143,7 +145,7 @@ def test_a_drift_within_one_decade_has_labels_and_one_of_zero_draws():
     def chart(*drifts):
         result = case(1)
         result.checks = [Check("drift", 0.1, curve=list(zip((1, 2000), drifts, strict=True)))]
-        return drift_chart([result])
+        return drift_chart(Tables.of_run(Run({}, [result])))
 
     assert all(label in chart(3e-8, 5e-8) for label in ("08</text>", "07</text>"))
     assert "distance travelled" in chart(0.0, 0.0)
@@ -152,9 +154,9 @@ def test_a_drift_within_one_decade_has_labels_and_one_of_zero_draws():
 def test_sides_with_no_figure_in_common_are_not_paired(tmp_path):
     counted = case(None, device="npu-standin")
     counted.record("operations", 5)
-    found = collect([write_ours(tmp_path / "run", [case(1), counted])])
-    assert set(found.table.device) == {"cpu", "npu-standin"}
-    assert sides.pairings(found.table, found.runs) == []
+    found, _ = collect([write_ours(tmp_path / "run", [case(1), counted])])
+    assert set(found.metrics.device) == {"cpu", "npu-standin"}
+    assert compare_devices(found) == []
 
 
 @pytest.mark.parametrize(("levels", "culprit"), [((2, 1, 2), 2), ((1, 2, 1, 2), 3)])

@@ -7,7 +7,7 @@ import pytest
 from gradgauge.devices.kernel_table import KernelTable
 from gradgauge.gate.record import read_comparison
 from gradgauge.results.store import read_run
-from support import ROOT, commit_all, make_project
+from support import ROOT, UNCHECKED_IN_FLOAT32, commit_all, make_project
 
 STAND_IN = "--device=npu-standin"
 SUITE = """
@@ -99,7 +99,10 @@ def test_every_portable_subject_passes_verify(gradgauge, tmp_path, cases):
     assert finished.status == 0, finished.out
     results = read_run(tmp_path / "results.json").results
     assert len({result.setting.routine for result in results}) == 11
-    assert {(result.status, result.fallbacks) for result in results} == {("ok", None)}
+    assert not any(result.fallbacks for result in results)
+    for result in results:
+        unchecked = result.setting.workload in UNCHECKED_IN_FLOAT32[result.setting.routine]
+        assert result.status == ("unchecked" if unchecked else "ok"), result
 
 
 def test_no_portable_subject_waits_in_a_loop(gradgauge, tmp_path):

@@ -8,7 +8,7 @@ from benchmarks import _real
 from gradgauge import Unavailable, cached, models
 from gradgauge.cases import Filters, select, thread_count
 from gradgauge.declarations.suite import load_suite
-from gradgauge.measurements.kinds import series_version
+from gradgauge.engine import series_version
 from support import ROOT, make_project
 
 SUITE = load_suite(ROOT / "benchmarks")
@@ -18,8 +18,25 @@ from gradgauge import *
 
 SIZE = 10
 
+class Base(torch.nn.Module):
+    offset = 1
+
+    @property
+    def scale(self):
+        return 3
+
+class Net(Base):
+    def forward(self, x):
+        return self.scale * x.tanh() + self.offset
+
+class Layer(torch.nn.Module):
+    def forward(self, x):
+        return x.relu()
+
+MODEL = torch.nn.Sequential(Layer(), torch.nn.Linear(SIZE, SIZE))
+
 def helper(generator):
-    return torch.randn(SIZE, generator=generator)
+    return MODEL(Net()(torch.randn(SIZE, generator=generator)))
 
 def make(generator):
     return {"x": helper(generator)}
@@ -35,7 +52,7 @@ routine = FunctionRoutine(
 
 
 def test_the_quick_run_covers_all_eleven_routines():
-    assert {group.setting.routine for group in select(SUITE, Filters(quick=True))} == {
+    assert {group.setting.routine for group in select(SUITE.routines, Filters(quick=True))} == {
         "rmsprop", "grda", "conjugate_gradient", "sever", "log_esp", "topk_loss",
         "neglogp", "entropy", "mode", "sample", "noise_mode",
     }  # fmt: skip
@@ -51,13 +68,34 @@ def test_the_models_have_their_published_sizes(model, tensors, values):
 
 def test_dtypes_and_threads_that_are_asked_for_replace_the_declared_ones():
     def combinations(**filters):
-        groups = select(SUITE, Filters(routines=["grda"], workloads=["res*"], **filters))
+        groups = select(SUITE.routines, Filters(routines=["grda"], workloads=["res*"], **filters))
         return {(group.setting.dtype, group.setting.threads) for group in groups}
 
     everywhere = {("float32", 1), ("float32", thread_count("all"))}
     assert combinations() == everywhere | {("bfloat16", 1), ("float16", 1)}
     assert combinations(dtypes=["float32", "float64"]) == everywhere | {("float64", 1)}
     assert combinations(dtypes=["float16"], threads=["3"]) == {("float16", 3)}
+
+
+@pytest.mark.parametrize(
+    ("typed", "plain"),
+    [
+        ({"dtypes": ["bf16", "FP16"]}, {"dtypes": ["bfloat16", "float16"]}),
+        ({"dtypes": ["torch.float32, double"]}, {"dtypes": ["float32", "float64"]}),
+        ({"routines": ["RMSprop", "topk-loss"]}, {"routines": ["rmsprop", "topk_loss"]}),
+        ({"devices": ["NPU", "CUDA:1"]}, {"devices": ["npu", "cuda:1"]}),
+        (
+            {"workloads": ["ResNet*"], "threads": ["ALL"]},
+            {"workloads": ["resnet*"], "threads": ["all"]},
+        ),
+        (
+            {"variants": ["Torch-Compile"], "quick": True},
+            {"variants": ["torch_compile"], "quick": True},
+        ),
+    ],
+)
+def test_filters_take_the_spellings_that_people_type(typed, plain):
+    assert select(SUITE.routines, Filters(**typed)) == select(SUITE.routines, Filters(**plain))
 
 
 def versions(folder, source):
@@ -76,6 +114,11 @@ def versions(folder, source):
         ('"v", torch.mul', '"v", torch.add', [False, False]),
         ("SIZE = 10", "SIZE = 11", [True, True]),
         ("torch.randn", "torch.rand", [True, True]),
+        ("x.tanh()", "x.sin()", [True, True]),
+        ("x.relu()", "x.abs()", [True, True]),
+        ("offset = 1", "offset = 2", [True, True]),
+        ("return 3", "return 4", [True, True]),
+        ("class Net(Base):", 'class Net(Base):\n    """Doc."""', [False, False]),
         ('"k": 2', '"k": 3', [True, True]),
         ("k * x", "k + x", [False, True]),
     ],

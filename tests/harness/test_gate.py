@@ -78,14 +78,14 @@ def simple(tmp_path):
 
 def test_every_kind_of_regression_and_nothing_else(gradgauge, tmp_path, monkeypatch):
     old = ("same", "larger", "coarser", "nan", "raises", "crashes", "gone")
-    project = project_with(tmp_path, *old, "new", "mended", "broken")
-    write(project, **dict.fromkeys(old, RIGHT), mended="x", broken="x")
+    project = project_with(tmp_path, *old, "new", "fixed", "broken")
+    write(project, **dict.fromkeys(old, RIGHT), fixed="x", broken="x")
     git(project, "checkout", "-q", "--detach", commit_all(project, "Before"))
     (project / "staged").touch()
     git(project, "add", "staged")
     write(
         project, same=RIGHT, larger=LARGER, coarser=COARSER, nan="x * torch.nan",
-        crashes="os.abort()", raises="int('<b>|*_')", new=RIGHT, mended=RIGHT, broken="x",
+        crashes="os.abort()", raises="int('<b>|*_')", new=RIGHT, fixed=RIGHT, broken="x",
     )  # fmt: skip
     monkeypatch.syspath_prepend(project / "src")  # As an editable install would.
     before = repository_state(project)
@@ -96,7 +96,7 @@ def test_every_kind_of_regression_and_nothing_else(gradgauge, tmp_path, monkeypa
     found = regressions(project / "reports/compare")
     assert found.pop("broken").startswith("still failed")
     assert found == {
-        "same": "", "new": "new", "mended": "mended", "larger": ["peak_memory"],
+        "same": "", "new": "new", "fixed": "fixed", "larger": ["peak_memory"],
         "coarser": ["error"], "nan": ["status", "error"], "raises": ["status"],
         "crashes": ["status"], "gone": ["status"],
     }  # fmt: skip
@@ -113,12 +113,12 @@ def test_every_kind_of_regression_and_nothing_else(gradgauge, tmp_path, monkeypa
 
 
 def test_each_verdict_on_time_on_a_fake_clock(gradgauge, tmp_path):
-    ratios = {"same": 1.01, "slower": 1.05, "faster": 0.9, "tolerated": 1.05, "mended": 3}
+    ratios = {"same": 1.01, "slower": 1.05, "faster": 0.9, "tolerated": 1.05, "fixed": 3}
     project = project_with(tmp_path, *ratios)
     (project / "pyproject.toml").write_text(
         f"{SETTINGS}[tool.gradgauge.routines.tolerated]\ntime = 0.1"
     )
-    before = dict.fromkeys(ratios, f"taking(0.01, {RIGHT})") | {"mended": "taking(0.01, x)"}
+    before = dict.fromkeys(ratios, f"taking(0.01, {RIGHT})") | {"fixed": "taking(0.01, x)"}
     write(project, FAKE_CLOCK, **before)
     commit_all(project, "Before")
     after = {name: f"taking({0.01 * ratio}, {RIGHT})" for name, ratio in ratios.items()}
@@ -131,7 +131,7 @@ def test_each_verdict_on_time_on_a_fake_clock(gradgauge, tmp_path):
     assert {name: each.ratio for name, each in times.items()} == pytest.approx(ratios)
     assert {name: each.verdict for name, each in times.items()} == {
         "same": "same", "slower": "slower", "faster": "faster", "tolerated": "same",
-        "mended": "slower",
+        "fixed": "slower",
     }  # fmt: skip
     assert {each.pairs for each in times.values()} == {LOOKS[0]}
     assert "2 of 5 cases regressed" in finished.out
@@ -155,6 +155,14 @@ def test_a_subject_that_no_commit_could_change_is_refused(gradgauge, simple, mon
     finished = gradgauge("compare", "HEAD", *UNTIMED, cwd=simple)
     assert finished.status == 2
     assert "imports nothing from the folder 'suite'" in finished.err
+
+
+def test_a_base_whose_suite_does_not_load_gives_no_verdict(gradgauge, simple):
+    (simple / "suite/later.py").write_text("from thirds import later")
+    write(simple, third=LARGER, later=RIGHT)
+    finished = gradgauge("compare", "HEAD", *UNTIMED, cwd=simple)
+    assert (finished.status, "No regression" in finished.out) == (2, False)
+    assert "at the base the declarations do not load" in finished.err
 
 
 def test_a_routine_can_have_its_own_threshold(gradgauge, simple):
@@ -285,4 +293,8 @@ def test_calibrate_reports_its_counts(gradgauge, simple):
 
 def test_format_version_1_opens_whole():
     stored = FIXTURES / "comparison-v1.json"
-    assert json.loads(read_comparison(stored).to_json()) == json.loads(stored.read_text())
+    reopened = json.loads(read_comparison(stored).to_json())
+    for case in reopened["cases"]:
+        for check in case["base"]["checks"] + case["head"]["checks"]:
+            assert check.pop("status") == ("ok" if check["bound_used"] <= 1 else "failed")
+    assert reopened == json.loads(stored.read_text())

@@ -22,14 +22,14 @@ def decide(chance, ratio, noise, cases=1):
 
 
 @pytest.mark.parametrize("cases", [1, 20])
-def test_false_alarms_are_held_over_all_looks_and_cases(cases):
-    chance, runs = random.Random(0), 8000 // cases
+def test_false_alarms_are_held_to_half_a_percent_over_all_looks_and_cases(cases):
+    chance, runs = random.Random(0), 40_000 // cases
     # So much noise that the threshold protects nothing, and every look is taken.
     alarms = sum(
         any(decide(chance, 1, 0.3, cases).verdict == "slower" for _ in range(cases))
         for _ in range(runs)
     )
-    assert alarms <= 0.01 * runs
+    assert 0 < alarms <= 0.005 * runs
 
 
 @pytest.mark.parametrize(("ratio", "verdict"), [(1.05, "slower"), (0.95, "faster"), (1.0, "same")])

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from gradgauge import Bound, Unavailable, Variant, grade
-from gradgauge.grading.checks import WORST
-from gradgauge.grading.draws import grade_draws
+from gradgauge.accuracy.checks import WORST
+from gradgauge.accuracy.draws import grade_draws
 from support import failures, randn, seeded
 
 NAN, INF = math.nan, math.inf
@@ -36,17 +36,17 @@ def test_a_large_tensor_is_graded_as_a_whole():
 
 
 @pytest.mark.parametrize("bound", [Bound(absolute=1, relative=1), Bound(norm=1)])
-@pytest.mark.parametrize(
-    ("got", "want"), [(NAN, 1), (INF, 1), (1, INF), (-INF, INF), (1, NAN), (NAN, INF)]
-)
+@pytest.mark.parametrize(("got", "want"), [(NAN, 1), (INF, 1), (1, INF), (-INF, INF), (NAN, INF)])
 def test_a_non_number_that_the_oracle_lacks_is_the_worst_failure(got, want, bound):
     check = graded([1, got], [1, want], bound)
     assert not check.passed
     assert check.error == WORST
 
 
-def test_the_oracles_own_non_numbers_and_overflows_pass():
-    assert graded([NAN, -INF, INF], [NAN, -INF, 1e6], Bound(), torch.float16).passed
+@pytest.mark.parametrize(("rest", "status"), [([], "unchecked"), ([1.0], "ok")])
+def test_the_oracles_own_non_numbers_and_overflows_are_left_out(rest, status):
+    got, want = [NAN, 1, -INF, INF, *rest], [NAN, NAN, -INF, 1e6, *rest]
+    assert graded(got, want, Bound(), torch.float16).status == status
 
 
 def test_the_bound_follows_the_dtype():

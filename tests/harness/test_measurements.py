@@ -9,9 +9,10 @@ from benchmarks.rmsprop import rmsprop
 from gradgauge import Variant, Workload
 from gradgauge.cases import Setting
 from gradgauge.devices import open_device
-from gradgauge.measurements import memory, timing
-from gradgauge.measurements.kinds import open_trial
-from gradgauge.measurements.trial import Call, copy_to
+from gradgauge.drivers.base import Prepared
+from gradgauge.engine import open_driver
+from gradgauge.inputs.call import copy_to
+from gradgauge.metrics import memory, timing
 from support import checks_on, failures, randn
 
 
@@ -21,7 +22,7 @@ def test_peak_memory_is_exact_and_sees_temporaries():
         both = [torch.empty(600, dtype=torch.uint8), torch.empty(700, dtype=torch.uint8)]
         return both[0]
 
-    assert [memory.peak_bytes(Call(work), open_device("cpu")) for _ in range(2)] == [1300, 1300]
+    assert [memory.peak_bytes(work, open_device("cpu")) for _ in range(2)] == [1300, 1300]
 
 
 def test_freeing_an_earlier_block_hides_nothing():
@@ -31,7 +32,7 @@ def test_freeing_an_earlier_block_hides_nothing():
         kept.clear()
         kept.append(torch.empty(500, dtype=torch.uint8))
 
-    assert [memory.peak_bytes(Call(work), open_device("cpu")) for _ in range(2)] == [500, 500]
+    assert [memory.peak_bytes(work, open_device("cpu")) for _ in range(2)] == [500, 500]
 
 
 def test_state_counts_shared_storage_once():
@@ -50,7 +51,7 @@ def test_the_timer_batches_interleaves_and_keeps_set_up_off_the_clock(monkeypatc
             now[0] += 100
             order.append(name)
 
-        return Call(run, refresh)
+        return Prepared(run, refresh)
 
     monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
     timers = {
@@ -58,10 +59,10 @@ def test_the_timer_batches_interleaves_and_keeps_set_up_off_the_clock(monkeypatc
         "long": timing.Timer(call("long", 1), open_device("cpu")),
     }
     order.clear()
-    timing.sample_in_turns(timers, timing.Budget(seconds=0))
+    timing.Budget(seconds=0)(timers)
     assert (timers["short"].calls, timers["long"].calls) == (6, 1)
     assert (timers["short"].samples, timers["long"].samples) == ([2**-10] * 7, [1] * 7)
-    assert {tuple(order[i : i + 2]) for i in range(0, 14, 2)} == {
+    assert {tuple(order[i : i + 2]) for i in range(1, 13, 2)} == {
         ("short", "long"),
         ("long", "short"),
     }
@@ -75,12 +76,12 @@ def test_the_interval_has_the_tabulated_order_statistics(count, interval):
 def test_timed_optimizer_steps_stay_in_the_normal_range():
     inputs = {"weights": [randn(200)], "grads": [randn(200, seed=1)]}
     routine = replace(rmsprop, workloads=[Workload("w", lambda _: inputs, {"centered": True})])
-    call = open_trial(routine, Setting("rmsprop", "w", "float32", "cpu", 1)).prepare(
+    call = open_driver(routine, Setting("rmsprop", "w", "float32", "cpu", 1)).prepare(
         routine.variant("torch")
     )
     timer = timing.Timer(call, open_device("cpu"))
     timer.calls = 100
-    timing.sample_in_turns({"torch": timer}, timing.Budget(seconds=math.inf))
+    timing.Budget(seconds=math.inf)({"torch": timer})
     (state,) = call.state()
     assert state["step"] > 6000
     assert (state["square_avg"] - state["grad_avg"] ** 2 > 1e-30).all()

@@ -40,7 +40,7 @@ def routine(name, variants, make=lambda generator: {"x": torch.ones(100)}):
 
 good = routine("good", [
     Variant("wrong_peer", lambda x: 2.01 * x),
-    Variant("absent", "math:doubled", role="subject"),
+    Variant("absent", "math:doubled"),
 ])
 troubled = routine("troubled", [
     Variant("nan", lambda x: x * torch.nan, role="subject"),
@@ -67,9 +67,9 @@ def verdicts(folder):
 def test_a_good_run_writes_its_three_files(gradgauge, project):
     commit = commit_all(project, "Declare")
     finished = gradgauge("run", "--quick", "--routine", "good", cwd=project / "suite")
-    assert finished.status == 0  # Neither a wrong peer nor an absent subject fails a run.
+    assert finished.status == 0  # Neither a wrong peer nor an absent one fails a run.
     assert "good small float32 cpu 1 thread" in finished.err
-    assert "Subjects: 1 ok, 1 unavailable. Peers: 1 failed." in finished.out
+    assert "Subjects: 1 ok. Peers: 1 failed, 1 unavailable." in finished.out
 
     folder = project / "suite/reports/latest"
     table = package.load(folder)
@@ -147,7 +147,7 @@ def test_ctrl_c_keeps_what_was_measured_and_leaves_no_worker(project):
     [
         (["--routine", "goood"], "Did you mean 'good'?"),
         (["--routine", "good", "--variant", "hangs"], "there is no variant 'hangs'"),
-        (["--dtype", "half"], "there is no dtype 'half'"),
+        (["--dtype", "int8"], "there is no dtype 'int8'"),
         (["--threads", "0"], "threads must be"),
         (["--device", "npu"], "npu"),
         (["--out", "pyproject.toml"], "cannot make the folder"),
@@ -168,6 +168,17 @@ def test_a_command_that_cannot_do_its_job_exits_2(gradgauge, project, arguments,
         ("pyproject.toml", "[tool.gradgauge]\nsuite = ''", "needs the folder"),
         ("pyproject.toml", "[tool.gradgauge]\nsource = '.'", "needs the folder"),
         ("pyproject.toml", "[tool.gradgauge", "cannot read"),
+        *(
+            ("pyproject.toml", f"[{name}]\nsuite = 'suite'", f"has a table [{name}]. Write it as")
+            for name in (
+                "tool.GradGauge",
+                "tool.grad-gauge",
+                "tool.gradguage",
+                "tools.gradgauge",
+                "gradgauge",
+            )
+        ),
+        ("suite/toy.py", "exit(1)", "toy.py, line 1: SystemExit"),
         ("suite/toy.py", "x = 1\ny = 1 / 0", "toy.py, line 2: ZeroDivisionError"),
         ("suite/toy.py", "", "declares no routine"),
         ("index.html", "someone's page", "will not replace"),

@@ -9,9 +9,8 @@ from torch.nn import functional
 
 from gradgauge import Bound, FunctionRoutine, HardInputs, Variant, Workload
 from gradgauge.cases import Group, Setting
-from gradgauge.workers.job import Job
-from gradgauge.workers.search import search
-from gradgauge.workers.shrinking import Recipe, shrink
+from gradgauge.search.hunt import search
+from gradgauge.search.shrinking import Candidate, shrink
 from support import randn
 
 
@@ -31,9 +30,9 @@ def form(make=sized, **more):
 
 
 def shrunk(form, x, fails, seed=0):
-    start = Recipe(form, *x.shape, seed, (x,))
+    start = Candidate(form, *x.shape, seed, (x,))
     assert fails(**start.inputs())
-    return shrink(start, lambda recipe: fails(**recipe.inputs())).inputs()
+    return shrink(start, lambda candidate: fails(**candidate.inputs())).inputs()
 
 
 @pytest.mark.parametrize("place", [(0, 0), (2, 3), (3, 6)])
@@ -62,7 +61,7 @@ def test_a_fault_that_needs_a_certain_label_shrinks_too(seed):
         return (x.gather(1, label[:, None]) > 90).any()
 
     x = randn(3, 4)
-    x[2, Recipe(form(labelled), 3, 4, seed).ordinary()["label"][2]] = 95
+    x[2, Candidate(form(labelled), 3, 4, seed).ordinary()["label"][2]] = 95
     assert shrunk(form(labelled), x, fails, seed)["x"].tolist() == [[95]]
 
 
@@ -76,9 +75,8 @@ def searched(seed, folder):
         workloads=[Workload("plain", sized(8, 8))],
         hard=[form()],
     )
-    job = Job(softplus, Group(Setting("softplus", "ordinary", "float32", "cpu", 1), ("naive",)))
-    search(job, 600, seed, folder)
-    result = job.results["naive"]
+    group = Group(Setting("softplus", "ordinary", "float32", "cpu", 1), ("naive",), seed)
+    result = search(softplus, group, 600, folder)
     assert result.status == "failed"
     (file,) = folder.glob("*.json")
     return json.loads(file.read_text())["inputs"]["x"]["values"], result.metrics["inputs_tried"]

@@ -1,5 +1,6 @@
 """`gradgauge verify`, on the bundled suite and on a user's."""
 
+import fnmatch
 import json
 import re
 import shlex
@@ -11,14 +12,15 @@ import torch
 from benchmarks.categorical import entropy
 from benchmarks.rmsprop import rmsprop
 from studies.faults import FAULTS, IMPL
+from studies.planted_faults import catch
 
 from gradgauge import Variant, regimes
-from gradgauge.cases import Filters, Group, Setting, select
+from gradgauge.cases import Filters, select
 from gradgauge.declarations.suite import load_suite
+from gradgauge.engine import evaluate
+from gradgauge.metrics.definitions import ACCURACY
 from gradgauge.results.store import read_run
-from gradgauge.workers.job import SHARED_FAILURE, Job
-from gradgauge.workers.measure import verify
-from support import FIXTURES, ROOT, make_project, randn, seeded
+from support import FIXTURES, ROOT, UNCHECKED_IN_FLOAT32, make_project, randn, seeded, verified
 
 SUITE = load_suite(ROOT / "benchmarks")
 NAIVE_SOFTPLUS = """
@@ -40,19 +42,15 @@ softplus = FunctionRoutine(
 """
 
 
-def verified(routine, workload, variant, dtype="float32", seed=0):
-    job = Job(routine, Group(Setting(routine.name, workload, dtype, "cpu", 1), (variant,)))
-    verify(job, seed=seed)
-    return job.results[variant]
-
-
 @pytest.mark.parametrize("routine", SUITE.routines)
 def test_our_subjects_pass_every_regime_in_float32(routine):
     subjects = [v.name for v in SUITE.routines[routine].variants if v.role == "subject"]
-    for group in select(SUITE, Filters([routine], subjects, dtypes=["float32"], hard=True)):
-        job = Job(SUITE.routines[routine], group)
-        verify(job, seed=0)
-        assert {(r.status, r.reason) for r in job.results.values()} == {("ok", "")}, group
+    for group in select(
+        SUITE.routines, Filters([routine], subjects, dtypes=["float32"], hard=True)
+    ):
+        for result in evaluate(SUITE.routines[routine], group, ACCURACY, thorough=True):
+            unchecked = group.setting.workload in UNCHECKED_IN_FLOAT32[routine]
+            assert result.status == ("unchecked" if unchecked else "ok"), (group, result.reason)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +76,7 @@ def test_the_known_faults_are_found(routine, workload, variant, dtype, reason):
     assert re.search(reason, result.reason)
 
 
-def test_drift_is_a_curve_and_a_bad_yardstick_excuses_nothing():
+def test_drift_is_a_curve_and_a_bad_baseline_excuses_nothing():
     class Restless(torch.optim.RMSprop):
         """Right at every step that is checked on its own."""
 
@@ -89,7 +87,7 @@ def test_drift_is_a_curve_and_a_bad_yardstick_excuses_nothing():
                     param.data += 20
 
     variants = [Variant("restless", Restless), *rmsprop.variants]
-    routine = replace(rmsprop, variants=variants, yardstick="restless")
+    routine = replace(rmsprop, variants=variants, drift_baseline="restless")
     checks = {
         check.quantity: check for check in verified(routine, "ordinary_long", "restless").checks
     }
@@ -162,11 +160,13 @@ def test_a_failure_names_its_regime_and_element_and_replays(gradgauge, tmp_path)
     assert found.status == 1
     assert "softplus, naive, float32, large" in found.out
     reason = re.search(r"value: \[\d, \d\] is inf, should be \d+\.\d+", found.out)[0]
-    assert "<svg" in (project / "reports/verify/index.html").read_text()
+    page = (project / "reports/verify/index.html").read_text()
+    assert "<svg" in page
 
     again = gradgauge(*replay_in(found.out), cwd=project)
     assert again.status == 1
     assert reason in again.out
+    assert (project / "reports/verify/index.html").read_text() == page
     assert gradgauge("verify", "--workload", "ordinary", cwd=project).status == 0
 
 
@@ -178,6 +178,23 @@ def test_a_search_shrinks_the_fault_to_one_number_that_replays(gradgauge, tmp_pa
     (value,) = json.loads(file.read_text())["inputs"]["x"]["values"]
     assert value > 88  # Where exp overflows in float32.
     assert gradgauge(*replay_in(found.out), cwd=project).status == 1
+
+
+def test_a_search_applies_the_limit_that_its_replay_does(gradgauge, tmp_path):
+    declarations = NAIVE_SOFTPLUS.replace(
+        'Variant("naive", lambda x: x.exp().log1p(), role="subject")],',
+        'Variant("near", lambda x: 1.002 * exact(x), role="subject"),'
+        'Variant("far", lambda x: 1.01 * exact(x), role="subject"),'
+        'Variant("peer", lambda x: 1.001 * exact(x))], bound_from="peer",',
+    )
+    project = make_project(tmp_path, f"{declarations}exact = softplus.oracle")
+    gradgauge("verify", "--search", 4, cwd=project)
+    results = read_run(project / "reports/verify/results.json").results
+    assert {result.variant: result.status for result in results} == {"near": "ok", "far": "failed"}
+    for result in results:
+        replayed = gradgauge("verify", "--case", result.saved_case, cwd=project)
+        assert replayed.status == (result.status == "failed")
+    assert read_run(project / "reports/verify/results.json").results == results
 
 
 def test_a_case_of_format_version_1_replays_on_any_variant(gradgauge, tmp_path):
@@ -201,16 +218,26 @@ def test_every_planted_fault_still_fits_the_source(tmp_path):
         shutil.copy(IMPL / fault.file, package / fault.file)
 
 
-@pytest.mark.parametrize(
-    "case",
-    re.findall(
-        r"`--routine (\w+) --variant (\w+) --workload (\w+) --dtype (\w+)`",
-        (ROOT / "docs/findings.md").read_text(),
-    ),
-    ids="-".join,
+@pytest.mark.parametrize("routine", SUITE.routines)
+def test_a_planted_fault_of_each_routine_is_caught(routine):
+    """`nox -s faults` takes them all."""
+    assert catch(next(f for f in FAULTS if (f.routine, f.variant) == (routine, "portable")))
+
+
+FINDINGS = re.findall(
+    r"`([^`]+)` \| `--routine (\w+) --variant (\w+) --workload (\w+) --dtype (\w+)`",
+    FINDINGS_PAGE := (ROOT / "docs/findings.md").read_text(),
 )
-def test_every_finding_in_the_docs_replays(case):
-    routine, variant, workload, dtype = case
+
+
+def test_every_finding_in_the_docs_says_what_its_replay_prints():
+    assert len(FINDINGS) == FINDINGS_PAGE.count("`--routine") > 0
+
+
+@pytest.mark.parametrize("finding", FINDINGS, ids=lambda finding: "-".join(finding[1:]))
+def test_every_finding_in_the_docs_replays_with_its_own_symptom(finding):
+    symptom, routine, variant, workload, dtype = finding
     result = verified(SUITE.routines[routine], workload, variant, dtype)
-    assert result.status in ("failed", "error")
-    assert not result.reason.startswith(SHARED_FAILURE)
+    shown = [str(check) for check in result.checks if not check.passed] or [result.reason]
+    assert (result.status in ("failed", "error"), result.stage) == (True, None)
+    assert fnmatch.filter(shown, symptom.replace("...", "*") + "*"), shown

@@ -6,7 +6,7 @@ import resource
 
 import pytest
 
-from gradgauge.grading.checks import WORST
+from gradgauge.accuracy.checks import WORST
 from support import commit_all, lend_dependencies, run_module, with_home
 
 ENTROPY = "impl/gradgauge_impl/categorical/distributions.py"

@@ -14,8 +14,7 @@ from benchmarks import topk
 
 import gradgauge_impl as impl
 from gradgauge.devices import open_device
-from gradgauge.measurements.memory import peak_bytes
-from gradgauge.measurements.trial import Call
+from gradgauge.metrics.memory import peak_bytes
 from gradgauge_impl.kernels import elements, functions, vectors
 from support import ROOT, checks_on, failures, randn, seeded
 
@@ -40,7 +39,7 @@ def gradient(function, x, **how):
 
 def peak(run):
     run()
-    return peak_bytes(Call(run), open_device("cpu"))
+    return peak_bytes(run, open_device("cpu"))
 
 
 def lane_by_lane(function, values):

@@ -11,8 +11,7 @@ import gradgauge_impl
 from gradgauge import Probe
 from gradgauge.declarations.invariants import Outputs
 from gradgauge.devices import open_device
-from gradgauge.measurements.memory import peak_bytes
-from gradgauge.measurements.trial import Call
+from gradgauge.metrics.memory import peak_bytes
 from gradgauge_impl import fisher_vector_product
 from support import DTYPES, failures, randn, seeded
 
@@ -144,8 +143,7 @@ def test_it_is_deterministic_and_leaves_everything_alone(sever):
 def test_it_forms_no_matrix_of_residuals(sever):
     loss_grad, grad_logp = randn(2000, 500), randn(2000, 500, seed=1)
     assert (
-        peak_bytes(Call(lambda: sever(loss_grad, grad_logp)), open_device("cpu"))
-        < loss_grad.nbytes / 10
+        peak_bytes(lambda: sever(loss_grad, grad_logp), open_device("cpu")) < loss_grad.nbytes / 10
     )
 
 

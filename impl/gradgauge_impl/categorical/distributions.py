@@ -13,6 +13,7 @@ from gradgauge_impl._arguments import check_class_indices, check_class_scores
 from gradgauge_impl._backend import Backend, check_backend, use_fused
 from gradgauge_impl._precision import widen
 from gradgauge_impl._rows import Reduction, reduce_rows
+from gradgauge_impl._torch_internals import any_true
 from gradgauge_impl.categorical import drawing, fused, information
 
 Choice = Tensor | tuple[Tensor, dict[str, NDArray[Any]]]
@@ -166,7 +167,7 @@ class CategoricalPdPytorch(_Categorical, torch.distributions.Categorical):  # ty
         """Set the probabilities, which need not sum to 1."""
         check_class_scores("probs", probs)
         # On another device the check would wait for it; there such a row gives NaN or -1.
-        if probs.is_cpu and torch._is_any_true(probs < 0):
+        if probs.is_cpu and any_true(probs < 0):
             raise ValueError("probs must not be negative; pass logits to update_logits")
         self._hold(probs, holds_probs=True)
 
@@ -197,7 +198,7 @@ class CategoricalPdPytorch(_Categorical, torch.distributions.Categorical):  # ty
     def log_prob(self, value: Tensor) -> Tensor:
         logits = self._logits()
         actions = value.expand(torch.broadcast_shapes(value.shape, logits.shape[:-1]))
-        if value.is_floating_point() and value.is_cpu and torch._is_any_true(value % 1 != 0):
+        if value.is_floating_point() and value.is_cpu and any_true(value % 1 != 0):
             raise ValueError("value must hold whole class indices")
         if actions.shape == logits.shape[:-1]:
             return -self.neglogp(actions.long(), None)

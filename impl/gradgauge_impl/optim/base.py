@@ -9,12 +9,12 @@ from typing import Any, overload
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
 from gradgauge_impl._arguments import check_floating
 from gradgauge_impl._backend import Backend, check_backend
 from gradgauge_impl._precision import compute_dtype
+from gradgauge_impl._torch_internals import disable_compiler
 from gradgauge_impl.optim.batch import Batch, Plan, State, same_order
 
 Group = dict[str, Any]
@@ -99,7 +99,7 @@ class BatchedOptimizer(Optimizer, ABC):
     def _parameters(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
 
-    @_disable_dynamo
+    @disable_compiler
     @torch.no_grad()
     def _update_groups(self) -> None:
         # Batch every group first, so that a refusal leaves no step half taken.

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gradgauge_impl._backend import Backend, use_fused
+from gradgauge_impl._torch_internals import layout_guard
 
 State = dict[str, Any]
 BufferNames = Callable[[torch.dtype], tuple[str, ...]]
@@ -76,7 +77,7 @@ class Plan:
         }
         self._names = [names(kind.dtype) for kind in members]
         self._guards = [
-            _layout_guard(batch.tensors()) for batch in self.batches(params, grads, states)
+            layout_guard(batch.tensors()) for batch in self.batches(params, grads, states)
         ]
 
     def batches(
@@ -129,15 +130,6 @@ def _frozen(array: NDArray[np.int64]) -> NDArray[np.int64]:
 
 def _take(items: list[Any], indices: list[int]) -> list[Any]:
     return items if len(indices) == len(items) else [items[i] for i in indices]
-
-
-def _layout_guard(tensors: list[Tensor]) -> Callable[..., bool]:
-    """A test that tensors have the class, device, dtype, shape and strides that these have."""
-    # The check behind torch.compile's guards. In Python it would cost more than the kernel.
-    guards = torch._C._dynamo.guards.TensorGuards(
-        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-    )
-    return guards.check
 
 
 def _fuses(backend: Backend, param: Tensor, grad: Tensor) -> bool:

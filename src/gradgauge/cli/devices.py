@@ -5,16 +5,15 @@ from typing import Any
 from gradgauge import devices
 from gradgauge.cli.output import console
 from gradgauge.errors import UsageError
+from gradgauge.execution.worker import describe_device
 from gradgauge.results.environment import describe_processor
-from gradgauge.workers.probe import probe
 
 
 def list_devices() -> None:
-    """Show the devices, and for a missing one the cause and the remedy."""
     _show("cpu", describe_processor())
     for kind in list(devices.KINDS)[1:]:
         try:
-            description = probe(kind)
+            description = describe_device(kind)
         except UsageError as error:
             console.print(f"{kind}: not available", style="yellow")
             console.print(f"  {str(error).partition(': ')[2]}", soft_wrap=True)

@@ -2,29 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from gradgauge.cli.output import console
 from gradgauge.starter.files import write_files
 from gradgauge.starter.repository import examine, own_origin
 
 
-def init(
-    package: Annotated[
-        str | None, typer.Option(help="The package to measure, if it is not found by itself.")
-    ] = None,
-    origin: Annotated[
-        str | None,
-        typer.Option(
-            "--from",
-            metavar="URL",
-            help="Where asv and CI install gradgauge from: by default, where this copy came from.",
-        ),
-    ] = None,
-) -> None:
-    """Set up a suite, asv, pytest-benchmark and CI in this git repository. Overwrites nothing."""
+def init(package: str | None, origin: str | None) -> None:
     repository, origin = examine(Path.cwd(), package), origin or own_origin()
     if Path(origin).exists():
         origin = Path(origin).resolve().as_uri()

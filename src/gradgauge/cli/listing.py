@@ -1,32 +1,23 @@
 """`gradgauge list`."""
 
-from typing import Annotated
-
-import typer
-
-from gradgauge.cli import options, planning
+from gradgauge.cli.options import Selection
 from gradgauge.cli.output import console
+from gradgauge.cli.planning import filters_of, make_plan
 from gradgauge.reports.terminal import plain_table
 
 
-@options.with_selection
-def list_cases(
-    selection: options.Selection,
-    quick: options.Quick = False,
-    hard: Annotated[bool, typer.Option("--hard", help="The cases of `verify` instead.")] = False,
-) -> None:
-    """Show the cases that `run` would measure."""
-    _, suite, groups, *_ = planning.plan(selection, selection.filters(quick=quick, hard=hard))
-    table = plain_table("")
-    for heading in ("routine", "workload", "dtype", "device", "threads"):
-        table.add_column(heading, no_wrap=True)
-    table.add_column("variants", overflow="fold")
-    for group in groups:
-        declared = suite.routines[group.setting.routine]
+def list_cases(selection: Selection, quick: bool, hard: bool) -> None:
+    plan = make_plan(selection, filters_of(selection, quick=quick, hard=hard))
+    table = plain_table("", "routine", "workload", "dtype", "device", "threads", "variants")
+    for column in table.columns[:-1]:
+        column.no_wrap = True
+    for group in plan.groups:
+        declared = plan.routines[group.setting.routine]
         names = (name + "*" * (declared.variant(name).role == "subject") for name in group.variants)
         table.add_row(*map(str, vars(group.setting).values()), " ".join(names))
     console.print(table)
-    cases = sum(len(group.variants) for group in groups)
+    cases = sum(len(group.variants) for group in plan.groups)
+    origin = " ".join(plan.flags) or plan.project.suite
     console.print(
-        f"{cases} cases from {suite.folder}. * marks a subject, which must pass.", soft_wrap=True
+        f"{cases} cases from {origin}. * marks a subject, which must pass.", soft_wrap=True
     )

@@ -1,54 +1,61 @@
 """Results go to standard output; progress and errors to standard error."""
 
-import signal
+import errno
+import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any
 
+from rich import progress
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from gradgauge.errors import UsageError
+
+INTERRUPTED = 130
+
+
+class _Console(Console):
+    """A reader that leaves early, as `head` does, changes no verdict."""
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+    def print(self, *objects: Any, **options: Any) -> None:
+        try:
+            super().print(*objects, **options)
+        except OSError as error:
+            self.on_broken_pipe()
+            if not self.stderr and error.errno != errno.EINVAL:  # Windows's broken pipe.
+                raise UsageError(f"cannot write to standard output: {error.strerror}") from None
+
 
 # Names and reasons are text, whatever brackets and colons they hold.
-console = Console(markup=False, highlight=False, emoji=False)
+console = _Console(markup=False, highlight=False, emoji=False)
 if not console.is_terminal:  # A log has no width of its own, and 80 would fold the tables.
     console.width = max(console.width, 120)
-errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
-
-Item = TypeVar("Item")
+errors = _Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 
-def with_progress(items: Iterable[Item], labels: Sequence[str]) -> Iterator[Item]:
-    """Show each item's label while it is being made: on a bar, or in a log a line at a time."""
-    columns = (
-        BarColumn(20),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        TextColumn("{task.description}", markup=False),
-    )
-    # No refreshing thread, which would compete with the timing.
-    bar = Progress(
-        *columns, console=errors, auto_refresh=False, transient=True, disable=not errors.is_terminal
-    )
-    source, start, shown = iter(items), time.monotonic(), None
-    with bar:
-        task = bar.add_task("", total=len(labels))
-        for done, label in enumerate(labels):
-            bar.update(task, completed=done, description=label, refresh=True)
-            if bar.disable and label != shown:
-                errors.print(
-                    f"[{done + 1}/{len(labels)}, {time.monotonic() - start:.0f} s] {label}",
-                    soft_wrap=True,
-                )
-                shown = label
-            yield next(source)
+class Progress(progress.Progress):
+    """A bar in a terminal. In a log, a line for each new label."""
 
+    def __init__(self, total: int, done: int) -> None:
+        super().__init__(
+            progress.BarColumn(20),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            console=errors,
+            auto_refresh=False,  # A refreshing thread would compete with the timing.
+            transient=True,
+            disable=not errors.is_terminal,
+        )
+        self._task, self._total = self.add_task("", total=total, completed=done), total
+        self._start, self._shown = time.monotonic(), set[str]()
 
-@contextmanager
-def termination_as_interrupt() -> Iterator[None]:
-    """Treat SIGTERM, with which CI cancels a job, like Ctrl-C."""
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    def show(self, label: str) -> None:
+        self.update(self._task, advance=1, description=label, refresh=True)
+        if self.disable and label not in self._shown:
+            self._shown.add(label)
+            place, seconds = self.tasks[0].completed, time.monotonic() - self._start
+            errors.print(f"[{place}/{self._total}, {seconds:.0f} s] {label}", soft_wrap=True)

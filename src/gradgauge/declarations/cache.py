@@ -4,27 +4,39 @@ import contextlib
 import os
 import pickle
 from collections.abc import Callable
-from pathlib import Path
 
-import platformdirs
 import torch
 
 from gradgauge.declarations.fingerprint import fingerprint
-from gradgauge.declarations.workload import Inputs
+from gradgauge.files import cache_folder
+from gradgauge.inputs.call import Inputs
 
 
 def cached(make: Callable[[], Inputs]) -> Inputs:
-    """What `make()` returns, from the user's cache unless its code has changed."""
-    folder = Path(os.environ.get("GRADGAUGE_CACHE") or platformdirs.user_cache_dir("gradgauge"))
+    """Make slow inputs once, and afterwards read them from the user's cache folder.
+
+    They are made again when `make` changes, or a function, class or constant that it uses.
+    Modules that it imports inside its own body are not followed.
+
+    Args:
+        make: Takes no arguments and returns a dict of tensors.
+
+    Returns:
+        What `make()` returns.
+
+    >>> def activations():
+    ...     return {"x": torch.arange(3.0)}
+    >>> cached(activations)  # doctest: +SKIP
+    {'x': tensor([0., 1., 2.])}
+    """
+    folder = cache_folder()
     path = folder / f"{make.__name__}-{fingerprint(make)}.pt"
     with contextlib.suppress(OSError, RuntimeError, EOFError, pickle.UnpicklingError):
         stored: Inputs = torch.load(path, weights_only=True, mmap=True)
         return stored
     inputs = make()
     unfinished = path.with_suffix(f".{os.getpid()}.tmp")
-    with contextlib.suppress(
-        OSError, RuntimeError
-    ):  # A cache that cannot be written only costs time.
+    with contextlib.suppress(OSError, RuntimeError):  # An unwritable cache only costs time.
         folder.mkdir(parents=True, exist_ok=True)
         try:
             torch.save(inputs, unfinished)

@@ -10,14 +10,18 @@ import inspect
 import linecache
 import sys
 from collections.abc import Iterator, Mapping
-from functools import cache, partial
-from types import FunctionType, ModuleType
+from functools import cache, cached_property, partial
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 
 # Code of these is described by the environment, not by the fingerprint.
-_LIBRARIES = {"torch", "numpy", "scipy", *sys.stdlib_module_names}
+_LIBRARIES = {"torch", "numpy", "scipy", *sys.stdlib_module_names, "gradgauge"}
+# These parts of the harness make inputs, so their code counts.
+_INPUT_MAKERS = tuple(
+    f"gradgauge.declarations.{name}" for name in ("models", "histories", "hard", "regimes")
+)
 
 
 def fingerprint(*parts: Any) -> str:
@@ -42,12 +46,27 @@ def _tokens(value: Any, seen: set[int]) -> Iterator[str]:
         yield from _function_tokens(inspect.unwrap(value), seen)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         yield from _tokens(vars(value), seen)
+        yield from _class_tokens(type(value), seen)
     elif value is None or isinstance(value, str | bytes | int | float | range | torch.dtype):
         yield repr(value)
     elif hasattr(value, "__wrapped__"):
         yield from _tokens(value.__wrapped__, seen)
+    elif isinstance(value, property | cached_property):
+        yield from _tokens(value.fget if isinstance(value, property) else value.func, seen)
     elif not isinstance(value, ModuleType):
         yield getattr(value, "__qualname__", type(value).__qualname__)
+        owner = value.__self__ if isinstance(value, MethodType) else value
+        for part in owner.modules() if isinstance(owner, torch.nn.Module) else [owner]:
+            yield from _class_tokens(part if isinstance(part, type) else type(part), seen)
+
+
+def _class_tokens(cls: type, seen: set[int]) -> Iterator[str]:
+    """The methods and constants of a class and of its bases."""
+    for base in cls.__mro__:
+        if id(base) not in seen and not _is_library(base.__module__):
+            seen.add(id(base))
+            body = vars(base).items()
+            yield from _tokens({k: v for k, v in body if callable(v) or k[:2] != "__"}, seen)
 
 
 def _function_tokens(function: FunctionType, seen: set[int]) -> Iterator[str]:
@@ -87,7 +106,7 @@ def _referent(node: ast.AST, scope: dict[str, Any]) -> Any:
 
 
 def _is_library(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in _LIBRARIES
+    return (module or "").partition(".")[0] in _LIBRARIES and module not in _INPUT_MAKERS
 
 
 @cache

@@ -7,34 +7,50 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from gradgauge.declarations.regimes import STOCK, Shape
-from gradgauge.declarations.workload import Inputs, Workload
+from gradgauge.declarations.workload import Workload
 from gradgauge.errors import unknown
+from gradgauge.inputs.call import Inputs
+from gradgauge.torch_internals import map_tensors
 
 Maker = Callable[[torch.Generator], Inputs]
 
 
 @dataclass(frozen=True)
 class HardInputs:
-    """One workload for each regime, in every dtype that can hold it."""
+    """Hard inputs for `verify`: one workload for each regime, in every dtype that can hold it.
 
-    # Given rows and columns, makes ordinary inputs of that size.
+    Args:
+        sized: Takes rows and columns, and returns a function that makes ordinary inputs of that
+            size from a generator.
+        shape: The rows and columns to use, unless a regime changes them.
+        vary: The inputs that the regimes change, and that `verify --search` chooses freely.
+        regimes: Names from `gradgauge.regimes`.
+        options: Keyword arguments for every variant and the oracle.
+        suffix: Is added to the workloads' names, to tell several sets of hard inputs apart.
+        fewest_columns: The fewest columns that the routine accepts.
+        dtypes: The dtypes to run in. By default, all.
+        draws: The least number of draws that a sampler is judged on.
+        searched: Whether `verify --search` explores small inputs of this form.
+        repair: Makes the other inputs fit again after the varied ones have changed.
+
+    >>> def sized(rows, columns):
+    ...     return lambda generator: {"x": torch.randn(rows, columns, generator=generator)}
+    >>> [w.name for w in HardInputs(sized, (64, 100), ("x",), ["ordinary", "huge"]).workloads()]
+    ['ordinary', 'huge']
+    """
+
     sized: Callable[[int, int], Maker]
     shape: Shape
-    # The inputs that regimes change, and that `verify --search` chooses freely.
     vary: tuple[str, ...]
     regimes: Sequence[str]
     options: Mapping[str, Any] = field(default_factory=dict)
-    # Added to the workloads' names, where a routine has several sets of hard inputs.
     suffix: str = ""
     fewest_columns: int = 1
     dtypes: tuple[str, ...] | None = None
     draws: int = 20_000
-    # Whether `verify --search` explores small inputs of this form too.
     searched: bool = True
-    # Makes the other inputs fit again after the varied ones have changed.
     repair: Callable[[Inputs], Inputs] = dict
 
     def __post_init__(self) -> None:
@@ -52,6 +68,7 @@ class HardInputs:
                 self.options,
                 tuple(dtype for dtype in self.dtypes or regime.dtypes if dtype in regime.dtypes),
                 draws=self.draws,
+                generated=True,
             )
 
 
@@ -64,5 +81,5 @@ def _make(
 ) -> Inputs:
     inputs = dict(ordinary(generator))
     for name in vary:
-        inputs[name] = tree_map_only(Tensor, lambda x: change(x, generator), inputs[name])
+        inputs[name] = map_tensors(lambda x: change(x, generator), inputs[name])
     return repair(inputs)

@@ -9,7 +9,7 @@ import torch
 
 from gradgauge.declarations import regimes
 from gradgauge.declarations.hard import HardInputs
-from gradgauge.declarations.workload import Inputs
+from gradgauge.inputs.call import Inputs
 
 SHORT, LONG = (20, 101), (2000, 256)
 # Beyond the size at which kernels split a tensor, and no multiple of any chunk.
@@ -46,7 +46,22 @@ def history(
 def hard_histories(
     plain: Mapping[str, Any], full: Mapping[str, Any], **single_options: Mapping[str, Any]
 ) -> list[HardInputs]:
-    """Every regime with the `plain` and the `full` options, and a few with each single option."""
+    """Make hard gradient histories for an `OptimizerRoutine`.
+
+    They cover every scale and kind of value, missing gradients, a learning-rate schedule, a long
+    tensor and runs of 2,000 steps.
+
+    Args:
+        plain: The optimizer's simplest options.
+        full: Options that switch on all of its state.
+        **single_options: Further options, each tried under its keyword on top of `plain`.
+
+    Returns:
+        A list to pass to the routine as `hard`.
+
+    >>> hard_histories({}, {"momentum": 0.9}, decay={"weight_decay": 0.1})[1].options
+    {'momentum': 0.9}
+    """
     of = partial(HardInputs, vary=("history",))
     values = [*regimes.SCALES, *regimes.VALUES, "steady", "one_row", "fewest_columns"]
     long = partial(of, shape=LONG, dtypes=("float32", "bfloat16"), searched=False)

@@ -1,16 +1,16 @@
 """Properties of a function that can be checked without an oracle."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from gradgauge.declarations.workload import Inputs
-from gradgauge.grading.bounds import Bound
-from gradgauge.grading.checks import WORST, Check
-from gradgauge.grading.tensors import grade
+from gradgauge.accuracy.checks import WORST, Check
+from gradgauge.accuracy.comparison import grade
+from gradgauge.accuracy.tolerances import Bound
+from gradgauge.inputs.call import Inputs
 
 _SHIFT = 8.0
 
@@ -26,7 +26,21 @@ class Runner(Protocol):
 
 @dataclass(frozen=True)
 class Probe:
-    """A variant to experiment on. Tensors go in and come out on the CPU, in the tested dtype."""
+    """What an invariant gets: a variant to experiment on.
+
+    Tensors go in and come out on the CPU, in the tested dtype.
+
+    Args:
+        inputs: The workload's inputs.
+        options: The workload's options.
+        dtype: The tested dtype.
+        run: Takes inputs, and optionally an upstream gradient. It returns the variant's `value`
+            and its `gradients` by name.
+
+    >>> def is_odd(probe):
+    ...     plus, minus = (probe.run({"x": sign * probe.inputs["x"]}).value for sign in (1, -1))
+    ...     yield Check.that("oddness", torch.equal(plus, -minus), "does not hold")
+    """
 
     inputs: Inputs
     options: Mapping[str, Any]
@@ -38,7 +52,14 @@ Invariant = Callable[[Probe], Iterable[Check]]
 
 
 def shift(name: str, bound: Bound) -> Invariant:
-    """Adding a constant to all of the input leaves its gradient as it was."""
+    """The invariant that adding a constant to an input leaves its gradient as it was.
+
+    Args:
+        name: The input.
+        bound: The error that each of the two gradients may have.
+
+    >>> invariants = [shift("logits", Bound(absolute=1e-5))]
+    """
 
     def check(probe: Probe) -> Iterator[Check]:
         # Move each value to a neighbour whose shift is exact in the dtype.
@@ -56,7 +77,15 @@ def shift(name: str, bound: Bound) -> Invariant:
 
 
 def permutation(name: str, bound: Bound, labels: str | None = None) -> Invariant:
-    """Reordering the input's last axis, and the `labels` that index it, reorders its gradient."""
+    """The invariant that reordering an input's last axis reorders its gradient alike.
+
+    Args:
+        name: The input.
+        bound: The error that each of the two gradients may have.
+        labels: Another input that holds indices into that axis.
+
+    >>> invariants = [permutation("logits", Bound(absolute=1e-5), labels="target")]
+    """
 
     def check(probe: Probe) -> Iterator[Check]:
         x = probe.inputs[name]
@@ -72,8 +101,9 @@ def permutation(name: str, bound: Bound, labels: str | None = None) -> Invariant
 
 
 def _agreement(quantity: str, second: Tensor, first: Tensor, bound: Bound) -> Check:
-    check = grade(quantity, second, first.double(), bound)
-    # Each of the two may be off by the bound.
-    return Check(
-        quantity, check.bound_used / 2 if check.bound_used < WORST else WORST, check.detail
-    )
+    check = grade(quantity, second, first.double(), bound).without_errors()
+    if check.bound_used == WORST or check.limit is None:
+        return check
+    limit = replace(check.limit, value=2 * check.limit.value, origin=f"twice {check.limit.origin}")
+    wrong = check.wrong_answer_used and check.wrong_answer_used / 2
+    return replace(check, bound_used=check.bound_used / 2, limit=limit, wrong_answer_used=wrong)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from gradgauge.declarations.workload import Inputs
+from gradgauge.inputs.call import Inputs
 
 Shapes = list[tuple[int, ...]]
 
@@ -37,10 +37,23 @@ def gpt2_small() -> Shapes:
 
 
 def many_small() -> Shapes:
+    """1,000 tensors of 256 values, on which the cost for each tensor shows."""
     return [(256,)] * 1000
 
 
 def random_parameters(shapes: Callable[[], Shapes]) -> Callable[[torch.Generator], Inputs]:
+    """Make an optimizer's inputs: normal weights and gradients in the given shapes.
+
+    Args:
+        shapes: A function that returns the shapes, such as `resnet50`.
+
+    Returns:
+        A function to pass to `Workload` as `make`.
+
+    >>> len(random_parameters(many_small)(torch.Generator())["grads"])
+    1000
+    """
+
     def make(generator: torch.Generator) -> Inputs:
         return {
             name: [torch.empty(shape).normal_(0, spread, generator=generator) for shape in shapes()]

@@ -4,15 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-import torch
-
-DTYPES = {
-    "float32": torch.float32,
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "float64": torch.float64,
-}
-
 
 def check_name(kind: str, name: str) -> None:
     if not re.fullmatch(r"\w+", name):

@@ -11,7 +11,19 @@ Rule = Callable[..., Tensor]
 
 
 def stepwise(rule: Rule) -> Callable[..., torch.optim.Optimizer]:
-    """An optimizer that sets each weight to `rule(weight, grad, state, **options)`."""
+    """Turn an update rule into the oracle of an `OptimizerRoutine`.
+
+    Args:
+        rule: Is called as `rule(weight, grad, state, **options)` and returns the new weight.
+            `state` is a dict that it keeps for that weight between steps.
+
+    Returns:
+        A function that builds an optimizer from parameters and options.
+
+    >>> sgd = stepwise(lambda weight, grad, state, lr: weight - lr * grad)
+    >>> sgd([torch.zeros(3)], lr=0.1).defaults
+    {'lr': 0.1}
+    """
     return partial(_Stepwise, rule)
 
 

@@ -3,6 +3,7 @@
 import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -44,14 +45,27 @@ def find_project(start: Path | None = None) -> Project:
     path = next((file for file in files if file.is_file()), None)
     if path is None:
         return Project(_bundled_suite())
-    try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read {path}: {error}") from None
+    document = read_pyproject(path)
     try:
         return _project(path.parent, document.get("tool", {}).get("gradgauge", {}))
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
+
+
+def read_pyproject(path: Path) -> dict[str, Any]:
+    """Refuses a table that is meant for gradgauge but misspelt, since it would go unread."""
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read {path}: {error}") from None
+    tables = {name: keys for name, keys in document.items() if isinstance(keys, dict)}
+    inner = {f"{name}.{key}": value for name, keys in tables.items() for key, value in keys.items()}
+    for name, value in (tables | inner).items():
+        alike = get_close_matches(name.rpartition(".")[2].lower(), ["gradgauge"], cutoff=0.8)
+        ours = isinstance(value, dict) and (name.startswith("tool.") or value.keys() & _KEYS)
+        if alike and ours and name != "tool.gradgauge":
+            raise UsageError(f"{path} has a table [{name}]. Write it as [tool.gradgauge].")
+    return document
 
 
 def _project(root: Path, table: Any) -> Project:
@@ -74,6 +88,7 @@ def _project(root: Path, table: Any) -> Project:
     if not isinstance(devices, list) or not devices or not all(isinstance(d, str) for d in devices):
         raise UsageError(f"[tool.gradgauge] devices must be a list of names; got {devices!r}")
 
+    devices = [name.strip().lower() for name in devices]
     for name in devices:
         kind_of(name)
     thresholds = Thresholds().updated(table.get("thresholds", {}), "[tool.gradgauge.thresholds]")

@@ -8,33 +8,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgauge.accuracy.checks import Check
+from gradgauge.accuracy.tolerances import Bound
 from gradgauge.declarations.hard import HardInputs
 from gradgauge.declarations.invariants import Invariant
-from gradgauge.declarations.names import DTYPES, check_name, check_unique
+from gradgauge.declarations.names import check_name, check_unique
 from gradgauge.declarations.variant import Variant
-from gradgauge.declarations.workload import Inputs, Workload
-from gradgauge.grading.bounds import Bound
-from gradgauge.grading.checks import Check
+from gradgauge.declarations.workload import Workload
+from gradgauge.inputs.call import DTYPES, Inputs
+from gradgauge.renaming import formerly
 
 
 @dataclass(frozen=True, kw_only=True)
 class Routine:
-    """One job with one right answer."""
+    """One job with one right answer. These arguments are common to the three kinds.
+
+    Args:
+        name: Letters, digits and underscores.
+        oracle: Gives the right answer in float64 on the CPU.
+        variants: The implementations to measure.
+        workloads: The inputs that `run` measures.
+        hard: The inputs that `verify` checks. Without any, it takes the quick workloads.
+        traffic: Takes the inputs and options by name, and returns the bytes that one call must
+            read and write.
+        bound_from: The name of a trusted variant. A subject may have four times its error, and
+            gets a warning in place of a failure where both are not finite.
+        usual_dtypes: The dtypes that `verify` takes unless others are asked for. By default, all.
+        note: A caveat that goes with every report.
+        oracle_is_subject: Whether the oracle is the subject's own code. Its NaN then excuses none.
+    """
 
     name: str
-    # Gives the right answer in float64 on the CPU, and shares no code with any variant.
     oracle: Callable[..., Any]
     variants: Sequence[Variant]
     workloads: Sequence[Workload]
-    # What `verify` runs on. Without any, it takes the quick workloads in every dtype.
     hard: Sequence[HardInputs] = ()
-    # The bytes that one call must read and write, given the inputs and options by name.
     traffic: Callable[..., int] | None = None
-    # A peer whose own error, four times over, widens the bound. Its NaN excuses nothing.
     bound_from: str | None = None
-    # The dtypes that `verify` takes unless others are asked for. By default, all.
     usual_dtypes: tuple[str, ...] = ()
-    note: str = ""  # A caveat that goes with every report.
+    note: str = ""
+    oracle_is_subject: bool = False
 
     def __post_init__(self) -> None:
         check_name("routine", self.name)
@@ -71,32 +84,62 @@ class Routine:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """What a variant returned, for a routine's own checks. Tensors are on the CPU."""
+    """What a routine's `judge` gets. All tensors are on the CPU.
 
-    inputs: Inputs  # As the oracle got them: rounded to `dtype`, then widened to float64.
+    Args:
+        inputs: The inputs as the oracle got them: rounded to `dtype`, then widened to float64.
+        options: The workload's options.
+        dtype: The tested dtype.
+        value: What the variant returned.
+        expected: What the oracle returned.
+
+    >>> def judge(evaluation):
+    ...     right = len(evaluation.value) == len(evaluation.expected)
+    ...     yield Check.that("length", right, "is not the oracle's")
+    """
+
+    inputs: Inputs
     options: Mapping[str, Any]
     dtype: torch.dtype
     value: Any
-    expected: Any  # What the oracle returned.
+    expected: Any
 
 
 @dataclass(frozen=True, kw_only=True)
 class FunctionRoutine(Routine):
-    """Variants and the oracle are called as `f(**inputs, **options)`.
+    """A function or module. Variants and the oracle are called as `f(**inputs, **options)`.
 
-    The oracle is written in torch, and autograd supplies its gradients.
+    The oracle is written in torch, and autograd supplies its gradients. The arguments are those
+    of `Routine`, and these:
+
+    Args:
+        bound: The error allowed in each tensor of the result. With None, `judge` decides alone.
+        gradients: The inputs to differentiate by. A call is then the forward and backward pass.
+        gradient_bound: The error allowed in the gradients. By default, `bound`.
+        second_derivative_bound: The same for second derivatives. By default, the gradients'.
+        judge: Takes an `Evaluation` and yields further `Check`s.
+        invariants: Functions that take a `Probe` and yield `Check`s. `verify` runs them.
+        hidden: Inputs that only the oracle gets, such as where outliers were planted.
+        in_place: Inputs that the function overwrites. Their new values are checked as results.
+
+    >>> double = FunctionRoutine(
+    ...     name="double",
+    ...     oracle=lambda x: x + x,
+    ...     bound=Bound(relative=1e-6),
+    ...     gradients=("x",),
+    ...     variants=[Variant("ours", lambda x: 2 * x, role="subject")],
+    ...     workloads=[Workload("ones", lambda generator: {"x": torch.ones(8)})],
+    ... )
     """
 
-    # For a result that is one tensor. Otherwise None, and `judge` gives the verdict.
     bound: Bound | None
-    # The inputs to differentiate by. One call is then the forward and the backward pass.
     gradients: tuple[str, ...] = ()
-    gradient_bound: Bound | None = None  # By default, `bound`.
-    second_derivative_bound: Bound | None = None  # By default, the gradients'.
+    gradient_bound: Bound | None = None
+    second_derivative_bound: Bound | None = None
     judge: Callable[[Evaluation], Iterable[Check]] | None = None
     invariants: Sequence[Invariant] = ()
-    # Inputs for the oracle's eyes alone, such as where the outliers were planted.
     hidden: tuple[str, ...] = ()
+    in_place: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -106,33 +149,61 @@ class FunctionRoutine(Routine):
             raise ValueError(f"routine {self.name!r} needs a bound for its gradients")
 
 
+@formerly(carrier="master_weight_key", yardstick="drift_baseline", roundings="unit_roundoffs")
 @dataclass(frozen=True, kw_only=True)
 class OptimizerRoutine(Routine):
-    """Variants and the oracle are called as `f(params, **options)` and return an optimizer."""
+    """An optimizer. Variants and the oracle are called as `f(params, **options)` to build one.
 
-    # For float32: the share of the update's norm that its error may take, beyond the rounding
-    # of the weights.
+    The arguments are those of `Routine`, and these:
+
+    Args:
+        tolerance: The share of the update's norm that its error may take in float32, beyond the
+            rounding of the weights.
+        master_weight_key: The entry of the oracle's state, if any, that holds the running weights
+            in place of the parameter. Variants must keep it in float32 or wider.
+        drift_baseline: The name of a variant. From 1,000 steps on, no variant may drift more than
+            twice as far as it does.
+        unit_roundoffs: For optimizers that keep their state in the tested dtype. The tolerance is
+            then at least this many of its unit roundoffs, and at least what rounding the
+            gradients does to the oracle's own path.
+        weight_roundings: How often one step may round each weight.
+        shares_state: Whether the oracle can load a variant's `state_dict`, so that single steps
+            can be checked from the same state.
+        judge: Yields further checks of one step. Its `Evaluation` holds the new weights, and the
+            oracle's weights with their states.
+
+    >>> from gradgauge import models, stepwise
+    >>> sgd = OptimizerRoutine(
+    ...     name="sgd",
+    ...     oracle=stepwise(lambda weight, grad, state, lr: weight - lr * grad),
+    ...     tolerance=1e-5,
+    ...     variants=[Variant("ours", torch.optim.SGD, role="subject")],
+    ...     workloads=[Workload("w", models.random_parameters(models.many_small), {"lr": 0.1})],
+    ... )
+    """
+
     tolerance: float
-    # The oracle's state entry, if any, that holds the running weights in place of the parameter.
-    # Variants keep it in float32 or wider, so its rounding is the one that adds up.
-    carrier: str | None = None
-    # The variant whose drift, twice over, limits every variant's from 1,000 steps on.
-    yardstick: str | None = None
-    # For state that is kept in the tested dtype. The limit is then at least this many of its
-    # roundings, and at least what roundings of the gradients do to the oracle's own path.
-    roundings: float = 0
-    weight_roundings: int = 1  # In each step.
-    # Whether the oracle can load a variant's state, to check one step from it.
+    master_weight_key: str | None = None
+    drift_baseline: str | None = None
+    unit_roundoffs: float = 0
+    weight_roundings: int = 1
     shares_state: bool = True
-    # Further checks of one step. It gets the new weights, and the oracle's with their states.
     judge: Callable[[Evaluation], Iterable[Check]] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplerRoutine(Routine):
-    """Variants are called as `f(**inputs, **options)` and draw one class index for each row.
+    """A sampler. Variants are called as `f(**inputs, **options)` and draw a class for each row.
 
-    They use torch's global generator. The oracle returns each row's probabilities.
+    They use torch's global generator. The oracle returns each row's probabilities. The arguments
+    are those of `Routine`.
+
+    >>> sample = SamplerRoutine(
+    ...     name="sample",
+    ...     oracle=lambda p: p,
+    ...     variants=[Variant("ours", lambda p: p.multinomial(1)[:, 0], role="subject")],
+    ...     workloads=[Workload("fair", lambda generator: {"p": torch.full((64, 2), 0.5)})],
+    ... )
     """
 
     oracle: Callable[..., Tensor]

@@ -11,7 +11,6 @@ from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from gradgauge.declarations.routine import Routine
 from gradgauge.errors import UsageError, describe
@@ -24,12 +23,6 @@ _NOT_DECLARATIONS = ("_", "asv_", "test_", "conftest")
 class Suite:
     folder: Path
     routines: dict[str, Routine]
-
-    # How a worker makes it again. Declarations hold lambdas, which cannot be pickled.
-    recipe: tuple[Any, ...] = ()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.recipe
 
 
 def make_importable(folders: tuple[Path, ...]) -> None:
@@ -55,13 +48,13 @@ def load_suite(folder: Path, sources: tuple[Path, ...] = ()) -> Suite:
                 raise UsageError(f"{folder} declares more than one routine named {value.name!r}")
     if not routines:
         raise UsageError(f"{folder} declares no routine; docs/adding-a-routine.md shows how to")
-    return Suite(folder, routines, (load_suite, (folder, sources)))
+    return Suite(folder, routines)
 
 
 def _import_declarations(package: str, name: str, folder: Path) -> ModuleType:
     try:
         return import_module(f"{package}.{name}")
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         ours = [frame for frame in frames if Path(frame.filename).is_relative_to(folder)]
         place = f"{ours[-1].filename}, line {ours[-1].lineno}" if ours else folder / name

@@ -24,11 +24,6 @@ class Thresholds:
     operations: float = 0.1
     host_syncs: float = 0
 
-    def allowed_rise(self, metric: str, before: float) -> float:
-        """For the metrics that repeat exactly: memory and the counts."""
-        counts = {"operations": self.operations * before, "host_syncs": self.host_syncs}
-        return counts.get(metric, self.memory)
-
     def updated(self, table: Any, place: str) -> "Thresholds":
         """With the values of a table from pyproject.toml, which `place` names."""
         if not isinstance(table, Mapping):

@@ -7,35 +7,54 @@ from functools import partial
 from importlib import import_module
 from typing import Any, Literal, get_args
 
-from gradgauge.declarations.names import DTYPES, check_name
+import torch
+
+from gradgauge.declarations.names import check_name
 from gradgauge.declarations.workload import Workload
 from gradgauge.devices import KINDS, kind_of
 from gradgauge.errors import Unavailable, unknown
+from gradgauge.inputs.call import DTYPES
+from gradgauge.renaming import formerly
 
-# A subject must pass. A peer is checked and shown, but never fails a run. A reference does some
-# other, familiar job on the same inputs, and is only there to put time and memory in proportion.
 Role = Literal["subject", "peer", "reference"]
 
 
+@formerly(through="adapter", lacks="unsupported_options")
 @dataclass(frozen=True)
 class Variant:
+    """One implementation of a routine.
+
+    Args:
+        name: Letters, digits and underscores.
+        target: A callable, or "module:name" to import it only when it is measured.
+        options: Keyword arguments for this target alone, beside the workload's.
+        role: A "subject" is the code under test, and must pass. A "peer" is checked and shown,
+            but its failure does not fail a run. A "reference" does another, familiar job on the
+            same inputs, to put time and memory in proportion; it is not checked.
+        adapter: Fits the target to the routine's arguments. It is called as
+            `adapter(target, ...)`.
+        unsupported_options: The variant is left out of the workloads that set any of these.
+        devices: If given, the only kinds of device that it runs on.
+        dtypes: If given, the only dtypes that it runs in.
+        workloads: If given, the only workloads that it runs on.
+        slow: Whether it is slow to start. It is then left out of `--quick` and of runs on
+            several threads, unless it is named.
+        needs: A module without which it is `unavailable`, as in a commit from before it existed.
+
+    >>> Variant("ours", "torch.nn.functional:silu", role="subject").load()(torch.zeros(1))
+    tensor([0.])
+    """
+
     name: str
-    # A callable, or "module:name" to import it only when it is measured.
     target: Callable[..., Any] | str
-    # Keyword arguments for the target, beside the workload's.
     options: Mapping[str, Any] = field(default_factory=dict)
     role: Role = "peer"
-    # Fits the target to the routine's arguments: called as `through(target, ...)`.
-    through: Callable[..., Any] | None = None
-    # Options that it does not have. It is left out of the workloads that set them.
-    lacks: tuple[str, ...] = ()
-    # Where any are given, it runs only on these kinds of device, dtypes and workloads.
+    adapter: Callable[..., Any] | None = None
+    unsupported_options: tuple[str, ...] = ()
     devices: tuple[str, ...] = ()
     dtypes: tuple[str, ...] = ()
     workloads: tuple[str, ...] = ()
-    # Slow to start, so it is left out of `--quick` and of several threads unless it is named.
     slow: bool = False
-    # A module without which it is unavailable, as a later back end is in an older commit.
     needs: str | None = None
 
     def __post_init__(self) -> None:
@@ -61,14 +80,21 @@ class Variant:
         return self.takes(workload.options) and all(not only or it in only for it, only in limits)
 
     def takes(self, options: Mapping[str, Any]) -> bool:
-        return not any(name in options for name in self.lacks)
+        return not any(name in options for name in self.unsupported_options)
 
-    def load(self) -> Callable[..., Any]:
+    def load(self, state: Mapping[str, Any] | None = None) -> Callable[..., Any]:
+        """The target with its options. A module takes its parameters and buffers from `state`."""
         if self.needs is not None:
             _import(self.needs)
         target = resolve(self.target) if isinstance(self.target, str) else self.target
-        bound = partial(target, **self.options)
-        return bound if self.through is None else partial(self.through, bound)
+        bound = partial(with_state(target, state), **self.options)
+        return bound if self.adapter is None else partial(self.adapter, bound)
+
+
+def with_state(target: Callable[..., Any], state: Any) -> Callable[..., Any]:
+    if not (state and isinstance(target, torch.nn.Module)):
+        return target
+    return lambda *args, **kwargs: torch.func.functional_call(target, state, args, kwargs)
 
 
 def resolve(path: str) -> Any:

@@ -6,30 +6,43 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from gradgauge.declarations.names import DTYPES, check_name
+from gradgauge.declarations.names import check_name
 from gradgauge.errors import unknown
+from gradgauge.inputs.call import DTYPES, Call, Inputs
 
-# Each value is a tensor or a list of tensors.
-Inputs = dict[str, Any]
 Tier = Literal["quick", "standard", "large"]
 
 
 @dataclass(frozen=True)
 class Workload:
+    """Named, seeded inputs and options for a routine.
+
+    Args:
+        name: Letters, digits and underscores.
+        make: Makes the inputs on the CPU from a generator. It returns a dict of keyword arguments,
+            whose floats are all cast to the tested dtype, or a `Call`. An optimizer's inputs are
+            the lists "weights" and "grads". In place of "grads" it may have a "history" with a row
+            for each step, and then also "lr_factors" (step) and "skipped" (step, tensor).
+        options: Keyword arguments for every variant and the oracle.
+        dtypes: The dtypes to measure, each on one thread.
+        threaded: Whether to measure the first dtype on all threads too.
+        tier: `run --quick` takes only "quick", and asv leaves out "large".
+        draws: The least number of draws that a sampler is judged on.
+        generated: Whether gradgauge derived the inputs. They may then lie outside the function's
+            domain, and count only where the oracle accepts them and is finite.
+
+    >>> Workload("small", lambda generator: {"x": torch.randn(8, generator=generator)}).dtypes
+    ('float32',)
+    """
+
     name: str
-    # Makes the inputs on the CPU. An optimizer's are the lists "weights" and "grads"; or, in place
-    # of "grads", a "history" with a row for each step, and optionally "lr_factors" (step) and
-    # "skipped" (step, tensor).
-    make: Callable[[torch.Generator], Inputs]
-    # Keyword arguments for every variant and the oracle.
+    make: Callable[[torch.Generator], Inputs | Call]
     options: Mapping[str, Any] = field(default_factory=dict)
-    # Each runs on one thread. If `threaded`, the first also runs on all.
     dtypes: tuple[str, ...] = ("float32",)
     threaded: bool = False
-    # `run --quick` takes "quick" alone, and asv leaves out "large".
     tier: Tier = "quick"
-    # The least number of draws that a sampler is judged on.
     draws: int = 20_000
+    generated: bool = False
 
     def __post_init__(self) -> None:
         check_name("workload", self.name)

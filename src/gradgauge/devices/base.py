@@ -47,6 +47,10 @@ class Device:
     def activate(self) -> None:
         """Make it the one that tensors without an index go to."""
 
+    def seed(self, seed: int) -> None:
+        """Seed the global generators. `torch.manual_seed` takes a millisecond for absent cards."""
+        (torch.default_generator.manual_seed if self.name == "cpu" else torch.manual_seed)(seed)
+
     @contextmanager
     def watching_fallbacks(self) -> Iterator[set[str]]:
         """By its end, the set holds the operations in it that ran, or would run, on the CPU."""

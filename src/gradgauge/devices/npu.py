@@ -13,6 +13,7 @@ import torch
 
 from gradgauge.devices.base import Accelerator, absent
 from gradgauge.errors import Unavailable, describe
+from gradgauge.torch_internals import has_kernel
 
 _VARIABLES = ("TASK_QUEUE_ENABLE", "ASCEND_LAUNCH_BLOCKING", "INF_NAN_MODE_ENABLE")
 _CANN_LIBRARY = re.compile(r"lib(hccl|ascend|acl|ge_|graph|opapi|nnop)\w*\.so")
@@ -77,8 +78,7 @@ class Npu(Accelerator):
         # torch-npu announces each operation once, perhaps in an earlier variant's call.
         name = operation.name().removeprefix("aten::")
         if name in self._announced or not any(
-            torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), key)
-            for key in _KEYS_WITH_A_KERNEL
+            has_kernel(operation.name(), key) for key in _KEYS_WITH_A_KERNEL
         ):
             self._found.add(name)
         return run()

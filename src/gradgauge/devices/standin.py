@@ -10,6 +10,7 @@ from gradgauge.devices import standin_backend
 from gradgauge.devices.base import Device, absent
 from gradgauge.devices.kernel_table import installed_table
 from gradgauge.errors import Unavailable, describe
+from gradgauge.torch_internals import custom_backend_name
 
 
 class StandIn(Device):
@@ -18,7 +19,7 @@ class StandIn(Device):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.place = standin_backend.PLACE
-        if torch._C._get_privateuse1_backend_name() != "privateuseone":
+        if custom_backend_name() != "privateuseone":
             raise absent(name, "this process has another back end in the slot that it needs.")
         try:
             standin_backend.install()

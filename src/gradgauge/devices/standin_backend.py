@@ -13,10 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgauge import torch_internals
+from gradgauge.torch_internals import CPU_KEYS
+
 PLACE = "npu:0"
 
 _aten = torch.ops.aten
-_CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _POINT_AT_STORAGE = _aten.set_.source_Storage_storage_offset
 # These only rearrange a tensor's description, which the CPU's code does for any device.
 _METADATA_OPERATIONS = (
@@ -45,19 +47,17 @@ _recordings: list[list[str]] = []
 
 
 def install() -> None:
-    from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
-
-    _setup_privateuseone_for_python_backend("npu", backend_module=_module())
+    torch_internals.register_backend("npu", _module())
     anything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     _libraries.extend([anything, aten])
     anything.fallback(_run_on_host, "PrivateUse1")
     aten.impl("_copy_from", _copy, "PrivateUse1")
     for operation in _METADATA_OPERATIONS:
-        aten.impl(operation, partial(operation.redispatch, _CPU_KEYS), "PrivateUse1")
+        aten.impl(operation, partial(operation.redispatch, CPU_KEYS), "PrivateUse1")
     for operation in _REGISTERED_BY_NAME:
         aten.impl(operation, partial(_run_on_host, operation), "PrivateUse1")
     # torch would break these into an allocation and a call with out=, each a trip through Python.
-    for name in torch._C._dispatch_get_all_op_names():
+    for name in torch_internals.operation_names():
         if name.startswith("aten::") and is_structured(name):
             base, _, overload = name.removeprefix("aten::").partition(".")
             operation = getattr(getattr(_aten, base), overload or "default")
@@ -68,7 +68,7 @@ def install() -> None:
 def is_structured(name: str) -> bool:
     """Whether torch makes the operation from its form with out=, for a back end that has that."""
     keys = ("CPU", "CompositeExplicitAutogradNonFunctional")
-    return all(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for key in keys)
+    return all(torch_internals.has_kernel(name, key) for key in keys)
 
 
 @contextmanager
@@ -189,19 +189,17 @@ def _on_host(tensor: Tensor) -> Tensor:
 def _on_device(twin: Tensor) -> Tensor:
     if twin.dtype in (torch.float64, torch.complex128):
         raise TypeError(f"the stand-in refuses {twin.dtype}, which Ascend cards lack")
-    return _point_at(torch._C._acc.create_empty_tensor((0,), twin.dtype), twin)
+    return _point_at(torch_internals.empty_backend_tensor(twin.dtype), twin)
 
 
 def _point_at(tensor: Tensor, twin: Tensor) -> Tensor:
     storage = _as_device_storage(twin.untyped_storage())
     layout = twin.storage_offset(), twin.shape, twin.stride()
-    _POINT_AT_STORAGE.redispatch(_CPU_KEYS, tensor, storage, *layout)
+    _POINT_AT_STORAGE.redispatch(CPU_KEYS, tensor, storage, *layout)
     return tensor
 
 
 def _as_device_storage(host: Any) -> Any:
-    storage: Any = torch._C._construct_storage_from_data_pointer(
-        host.data_ptr(), torch.device(PLACE), host.nbytes()
-    )
+    storage = torch_internals.storage_at(host.data_ptr(), PLACE, host.nbytes())
     storage.host = host  # Owns the bytes.
     return storage

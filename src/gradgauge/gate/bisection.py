@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from functools import cache
 
 from gradgauge.errors import UsageError
-from gradgauge.gate.changes import Change, Regression
+from gradgauge.execution.tree import Tree
+from gradgauge.gate.changes import Change, Regression, why_not_compared
 from gradgauge.gate.comparison import Gate
-from gradgauge.gate.survey import fails_to_import
-from gradgauge.gate.trees import Tree, exported
+from gradgauge.gate.trees import exported
 from gradgauge.git import GitError, git
+
+_NOT_LOADED = ("suite", "import")
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,10 @@ class Blame:
 
 def bisect(gate: Gate, good: Tree, bad: Tree) -> list[Blame]:
     commits = _commits_between(gate, good, bad)
-    regressed = [change for change in gate.compare(good, bad) if change.regressions()]
+    changes = gate.compare(good, bad)
+    regressed = [change for change in changes if change.regressions()]
+    if not regressed and (doubt := why_not_compared(changes)):
+        raise UsageError(doubt)
     narrow = gate.narrowed_to(regressed)
 
     @cache
@@ -62,7 +67,7 @@ def first_bad(commits: list[str], is_bad: Callable[[str], bool | None]) -> tuple
 
 
 def _shows(middle: Change, end: Change, regression: Regression) -> bool | None:
-    if fails_to_import(middle.head) and not fails_to_import(end.head):
+    if middle.head.stage in _NOT_LOADED and end.head.stage not in _NOT_LOADED:
         return None
     if regression.metric == "status":
         return middle.head.status == end.head.status

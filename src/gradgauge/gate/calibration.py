@@ -6,10 +6,10 @@ import statistics
 import time
 from dataclasses import dataclass
 
+from gradgauge.execution.tree import Tree
 from gradgauge.gate import sequential
 from gradgauge.gate.changes import Change
 from gradgauge.gate.comparison import Gate
-from gradgauge.gate.trees import Tree
 
 SLOWDOWNS = (0.02, 0.03, 0.05)
 _STEPS = (0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5)

@@ -7,10 +7,8 @@ from gradgauge.cases import Setting
 from gradgauge.declarations.thresholds import Thresholds
 from gradgauge.devices import is_timed
 from gradgauge.gate.sequential import Estimate
-from gradgauge.results.records import CaseResult
-
-MEMORY_METRICS = ("peak_memory", "state_memory")
-COUNT_METRICS = ("operations", "host_syncs")
+from gradgauge.metrics.definitions import METRICS
+from gradgauge.results.records import Result, why_not_vouched
 
 
 @dataclass(frozen=True)
@@ -23,8 +21,8 @@ class Regression:
 
 @dataclass
 class Change:
-    base: CaseResult
-    head: CaseResult
+    base: Result
+    head: Result
     thresholds: Thresholds
     # One for each pair of workers: the log ratio, and base's seconds for a call.
     log_ratios: list[float] = field(default_factory=list)
@@ -52,8 +50,10 @@ class Change:
     def note(self) -> str:
         """A change of status that is no regression."""
         base, head = self.base.status, self.head.status
+        if self.base.blames_the_setup and self.head.measurable:
+            return f"not compared, since at the base {self.base.reason}"
         if head == "ok":
-            return {"ok": "", "unavailable": "new"}.get(base, "mended")
+            return {"ok": "", "unchecked": "", "unavailable": "new"}.get(base, "fixed")
         if self._broke():
             return ""
         return f"{'still ' * (base == head)}{head}: {self.head.reason}"
@@ -74,21 +74,30 @@ class Change:
         base, head = self.base.status, self.head.status
         if head == "unavailable":  # It disappeared.
             return base != "unavailable"
-        return head not in ("ok", base) and (base, head) != ("error", "failed")
+        return head not in ("ok", "unchecked", base) and (base, head) != ("error", "failed")
 
     def _footprint_regressions(self) -> Iterator[Regression]:
-        for metric in (*MEMORY_METRICS, *COUNT_METRICS):
-            if metric in self.base.metrics and metric in self.head.metrics:
-                before, after = (side.metrics[metric].value for side in (self.base, self.head))
-                if after - before > self.thresholds.allowed_rise(metric, before):
-                    yield Regression(metric, before, after)
+        for name, metric in METRICS.items():
+            readings = [side.metrics.get(name) for side in (self.base, self.head)]
+            if metric.ceiling and metric.phase != "accuracy" and all(readings):
+                before, after = (each.value for each in readings if each)
+                if after > metric.ceiling(self.thresholds, before):
+                    yield Regression(name, before, after)
 
     def _error_regressions(self) -> Iterator[Regression]:
         """Quantity by quantity, so that a large error in one hides no rise in another."""
         earlier = {check.quantity: check for check in self.base.checks}
+        ceiling = METRICS["error"].ceiling
+        assert ceiling is not None
         for check in self.head.checks:
             before = earlier.get(check.quantity)
-            if before is not None and before.error is not None and check.error is not None:
-                floor = max(before.error, before.noise_floor)
-                if check.error > self.thresholds.error * floor:
-                    yield Regression("error", before.error, check.error, check.quantity)
+            if before is None or before.error is None or check.error is None:
+                continue
+            if check.error > ceiling(self.thresholds, max(before.error, before.noise_floor)):
+                yield Regression("error", before.error, check.error, check.quantity)
+
+
+def why_not_compared(changes: list[Change]) -> str:
+    """Why these changes, of which none is a regression, are still no pass. Empty if they are."""
+    lost = (f"{c.name} was {c.note}" for c in changes if c.base.blames_the_setup and c.head.checked)
+    return why_not_vouched(change.head for change in changes) or next(lost, "")

@@ -2,48 +2,56 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
 from statistics import fmean
 
 from gradgauge.cases import Group
 from gradgauge.declarations.project import Project
-from gradgauge.declarations.suite import Suite
+from gradgauge.declarations.routine import Routine
 from gradgauge.errors import UsageError
+from gradgauge.execution.pool import Pool
+from gradgauge.execution.tree import Tree
+from gradgauge.execution.worker import Environment
 from gradgauge.gate import sequential
 from gradgauge.gate.changes import Change
 from gradgauge.gate.pairs import SideLost, fresh_pair
-from gradgauge.gate.survey import survey
-from gradgauge.gate.trees import Tree
+from gradgauge.metrics.definitions import UNTIMED
 
 _BUDGET_FOR_ONE_ROUTINE, _BUDGET_PER_FURTHER_ROUTINE = 45.0, 22.5
 # The first so many rounds take every unclear case, and then one in so many does.
 _ROUNDS_FOR_ALL = 3
+Sides = tuple[Environment, Environment]
 
 
 @dataclass(frozen=True)
 class Gate:
     project: Project
-    suite: Suite
+    environment: Environment
+    routines: Mapping[str, Routine]
     groups: list[Group]
     # The cases that share the false-alarm rate: those of all shards.
     cases: int
     budget: float
-    timeout: float
     say: Callable[[str], None] = lambda message: None
 
     def compare(self, base: Tree, head: Tree, *, timed: bool = True) -> list[Change]:
         deadline = time.monotonic() + self.budget
         self.say(f"Memory and error of {base.label} and {head.label}")
-        before, after = survey(self.suite, self.groups, [base, head], self.timeout)
+        sides = replace(self.environment, tree=base), replace(self.environment, tree=head)
+        # These repeat exactly, so one untimed pass is enough, and both sides can run at once.
+        request = {"operation": "evaluate", "metrics": UNTIMED}
+        older, newer = (Pool(side, self.routines, self.groups, request) for side in sides)
+        with older, newer:
+            before, after = ([each for batch in pool for each in batch] for pool in (older, newer))
         changes = [
             Change(old, new, self.project.thresholds_for(new.setting.routine))
             for old, new in zip(before, after, strict=True)
         ]
         self._require_own_code(changes)
         if timed:
-            self._time([change for change in changes if change.timeable], base, head, deadline)
+            self._time([change for change in changes if change.timeable], sides, deadline)
         return changes
 
     def narrowed_to(self, changes: list[Change]) -> "Gate":
@@ -61,13 +69,13 @@ class Gate:
                     "that holds your packages."
                 )
 
-    def _time(self, changes: list[Change], base: Tree, head: Tree, deadline: float) -> None:
+    def _time(self, changes: list[Change], sides: Sides, deadline: float) -> None:
         unclear, rounds = changes, 0
         while chosen := self._next_round(unclear, rounds, deadline):
             if rounds in (0, *sequential.LOOKS):
                 self.say(f"Timing {len(unclear)} cases, from round {rounds + 1}")
             for _, alike in groupby(chosen, lambda change: change.head.setting.device):
-                self._observe(list(alike), base, head)
+                self._observe(list(alike), sides)
             rounds += 1
             unclear = [
                 change
@@ -96,19 +104,20 @@ class Gate:
                 return chosen
         return []
 
-    def _observe(self, changes: list[Change], base: Tree, head: Tree) -> None:
-        with fresh_pair(self.suite, base, head, self.timeout) as pair:
-            try:
-                for change in changes:
-                    start = time.monotonic()
-                    log_ratio, seconds = pair.time(*change.key)
-                    change.cost = time.monotonic() - start
-                    change.log_ratios.append(log_ratio)
-                    change.base_seconds.append(seconds)
-                pair.prove()
-            except SideLost as loss:
-                broken = (change.base, change.head)[loss.side]
-                broken.status, broken.reason = "error", f"while being timed: {loss}"
+    def _observe(self, changes: list[Change], sides: Sides) -> None:
+        with fresh_pair(*sides) as pair:
+            for setting, alike in groupby(changes, lambda change: change.head.setting):
+                start, by_name = time.monotonic(), {each.head.variant: each for each in alike}
+                try:
+                    timed = pair.time(Group(setting, tuple(by_name)))
+                except SideLost as loss:
+                    broken = (by_name[loss.variant].base, by_name[loss.variant].head)[loss.side]
+                    broken.abandon(f"while being timed: {loss}")
+                    return
+                for name, (log_ratio, seconds) in timed.items():
+                    by_name[name].cost = (time.monotonic() - start) / len(timed)
+                    by_name[name].log_ratios.append(log_ratio)
+                    by_name[name].base_seconds.append(seconds)
 
 
 def default_budget(groups: list[Group]) -> float:
@@ -116,12 +125,12 @@ def default_budget(groups: list[Group]) -> float:
     return min(_BUDGET_FOR_ONE_ROUTINE + _BUDGET_PER_FURTHER_ROUTINE * (routines - 1), 270.0)
 
 
-def subjects_of(suite: Suite, groups: list[Group]) -> list[Group]:
+def subjects_of(routines: Mapping[str, Routine], groups: list[Group]) -> list[Group]:
     """Only subjects can regress. A peer is the same code on both sides."""
     narrowed = [
         replace(group, variants=variants)
         for group in groups
-        for routine in [suite.routines[group.setting.routine]]
+        for routine in [routines[group.setting.routine]]
         if (variants := tuple(v for v in group.variants if routine.variant(v).role == "subject"))
     ]
     if not narrowed:

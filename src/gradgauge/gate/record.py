@@ -1,16 +1,17 @@
 """comparison.json, which docs/gate.md describes, and the merging of shards."""
 
 import json
-from collections import defaultdict
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from gradgauge.declarations.thresholds import Thresholds
-from gradgauge.errors import UsageError, describe
+from gradgauge.errors import UsageError
+from gradgauge.files import decoding, read_json
 from gradgauge.gate.changes import Change
 from gradgauge.gate.sequential import Estimate
-from gradgauge.results.store import decode_case, encode_case, read_document
+from gradgauge.results.records import decode, encode
+from gradgauge.results.store import require_every_shard
 
 FORMAT, FORMAT_VERSION = "gradgauge-comparison", 1
 FILE_NAME = "comparison.json"
@@ -47,14 +48,10 @@ class Comparison:
 
 
 def read_comparison(path: Path) -> Comparison:
-    document = read_document(path, FORMAT, FORMAT_VERSION)
-    try:
+    with decoding(path, read_json(path), FORMAT, FORMAT_VERSION) as document:
         base, head = (Revision(**document[side]) for side in ("base", "head"))
-        return Comparison(
-            base, head, list(map(_decode, document["cases"])), document["environments"]
-        )
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise UsageError(f"{path} is damaged: {describe(error)}") from None
+        changes = list(map(_decode, document["cases"]))
+        return Comparison(base, head, changes, document["environments"])
 
 
 def merge_comparisons(parts: list[Comparison]) -> Comparison:
@@ -66,13 +63,7 @@ def merge_comparisons(parts: list[Comparison]) -> Comparison:
         if changes.setdefault(change.key, change) != change:
             raise UsageError(f"{change.name} was measured twice; the shards overlap")
     environments = {json.dumps(each): each for part in parts for each in part.environments}
-    seen = defaultdict(set)
-    for environment in environments.values():
-        index, count = map(int, environment["shard"].split("/"))
-        seen[", ".join(environment["devices"]), count].add(index)
-    for (devices, count), indices in seen.items():
-        if missing := set(range(1, count + 1)) - indices:
-            raise UsageError(f"shard {min(missing)}/{count} on {devices} is missing")
+    require_every_shard(environments.values())
     ordered = sorted(changes.values(), key=lambda change: str(change.head.setting))
     return Comparison(parts[0].base, parts[0].head, ordered, list(environments.values()))
 
@@ -81,20 +72,20 @@ def _encode(change: Change) -> dict[str, Any]:
     return {
         "name": change.name,
         "regressions": [asdict(regression) for regression in change.regressions()],
-        "note": change.note,
+        "note": "mended" if change.note == "fixed" else change.note,  # As version 1 spells it.
         "time": change.time and asdict(change.time),
         "log_ratios": change.log_ratios,
         "base_seconds": change.base_seconds,
         "thresholds": asdict(change.thresholds),
-        "base": encode_case(change.base),
-        "head": encode_case(change.head),
+        "base": encode(change.base),
+        "head": encode(change.head),
     }
 
 
 def _decode(case: dict[str, Any]) -> Change:
     return Change(
-        decode_case(case["base"]),
-        decode_case(case["head"]),
+        decode(case["base"]),
+        decode(case["head"]),
         Thresholds(**case["thresholds"]),
         case["log_ratios"],
         case["base_seconds"],

@@ -11,8 +11,7 @@ from scipy import special
 
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
 
-# The chance that a whole run calls any unchanged case slower. Half of the 1 in 100 that we
-# promise, since real noise is not quite normal.
+# The chance that a whole run calls any unchanged case slower, if the noise is normal.
 FALSE_ALARM_RATE = 0.005
 # The numbers of pairs at which the test may stop. The end of the budget is one more look.
 LOOKS = (6, 9, 13, 19, 28, 42, 64)

@@ -1,79 +1,25 @@
-"""Copies of the measured code at a commit, and keeping a worker to one of them."""
+"""Copies of the measured code at a commit."""
 
-import hashlib
 import os
 import pkgutil
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import PathFinder
 from pathlib import Path
-from types import ModuleType
 
 from gradgauge.declarations.project import Project
 from gradgauge.errors import UsageError
+from gradgauge.execution.server import scratch_folder
+from gradgauge.execution.tree import Tree
 from gradgauge.git import GitError, git, resolve
 
 WORKING_TREE = "working tree"
 _HARNESS = {"gradgauge"}
-_NOT_THE_PRODUCT = (
-    "setup",
-    "conftest",
-    "noxfile",
-    "test",
-    "tests",
-    "docs",
-    "examples",
-    "benchmarks",
-    "scripts",
-)
-
-
-@dataclass(frozen=True)
-class Tree:
-    label: str  # As the user named it.
-    commit: str | None  # None for the working tree.
-    folder: Path
-    # The top-level modules that must come from `folder` or not at all.
-    packages: frozenset[str]
-    build_failure: str = ""
-
-    def activate(self) -> None:
-        """Make this process import the packages from here, whatever is installed."""
-        sys.meta_path.insert(0, self)
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name.partition(".")[0] not in self.packages:
-            return None
-        if self.build_failure:
-            raise ImportError(self.build_failure)
-        spec = PathFinder.find_spec(name, path or [str(self.folder)])
-        if spec is None:  # Or an editable install would supply it from the working tree.
-            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
-        return spec
-
-    def proof(self) -> dict[str, str]:
-        """A digest of each of the packages' files that this process has imported."""
-        files = {
-            name: Path(file)
-            for name, module in list(sys.modules.items())
-            if name.partition(".")[0] in self.packages and (file := vars(module).get("__file__"))
-        }
-        for name, file in files.items():
-            if not file.is_relative_to(self.folder):
-                raise UsageError(f"the worker for {self.label} imported {name} from {file}")
-        return {
-            file.relative_to(self.folder).as_posix(): hashlib.sha256(file.read_bytes()).hexdigest()[
-                :12
-            ]
-            for file in files.values()
-        }
+_NOT_THE_PRODUCT = "setup conftest noxfile test tests docs examples benchmarks scripts"
 
 
 @contextmanager
@@ -86,7 +32,7 @@ def exported(project: Project, revision: str | None) -> Iterator[Tree]:
         )
     source = (project.root / project.source).resolve()
     commit = None if revision is None else resolve(source, revision)
-    with tempfile.TemporaryDirectory(prefix="gradgauge-") as scratch:
+    with tempfile.TemporaryDirectory(dir=scratch_folder()) as scratch:
         folder = Path(scratch).resolve() / "tree"
         folder.mkdir()
         origin = source if project.build is None else project.root
@@ -100,13 +46,13 @@ def exported(project: Project, revision: str | None) -> Iterator[Tree]:
             failure = _build(copy, folder, project.build)
         modules = pkgutil.iter_modules([str(source), str(folder)])
         namespaces = (path.name for path in folder.iterdir() if _is_namespace_package(path))
-        packages = frozenset({module.name for module in modules}.union(namespaces))
-        yield Tree(revision or WORKING_TREE, commit, folder, packages - _HARNESS, failure)
+        packages = sorted({module.name for module in modules}.union(namespaces) - _HARNESS)
+        yield Tree(revision or WORKING_TREE, commit, str(folder), packages, failure)
 
 
 def packages_in(source: Path, suite: Path | None = None) -> list[str]:
     """The modules that look like the project's own, packages first."""
-    others = {*_NOT_THE_PRODUCT, suite and suite.name}
+    others = {*_NOT_THE_PRODUCT.split(), suite and suite.name}
     modules = sorted(pkgutil.iter_modules([str(source)]), key=lambda module: not module.ispkg)
     return [
         m.name for m in modules if m.name not in others and not m.name.startswith(("_", "test_"))

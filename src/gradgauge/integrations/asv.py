@@ -8,26 +8,22 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numba  # noqa: F401  Here the fork server imports these, once for all benchmarks.
-import torch._dynamo  # noqa: F401
-
 from gradgauge import devices
-from gradgauge.cases import Setting, declared_combinations, take_shard, thread_count
+from gradgauge.cases import Group, Setting, declared_combinations, take_shard, thread_count
 from gradgauge.declarations.project import find_project
 from gradgauge.declarations.routine import OptimizerRoutine, Routine
 from gradgauge.declarations.suite import load_suite
-from gradgauge.declarations.variant import Variant
 from gradgauge.declarations.workload import Workload
-from gradgauge.errors import Unavailable, UsageError
-from gradgauge.measurements import memory, timing, tracing
-from gradgauge.measurements.kinds import open_trial, series_version
-from gradgauge.measurements.trial import Call, Trial
-from gradgauge.results.records import case_error, noise_floor
+from gradgauge.engine import evaluate, series_version
+from gradgauge.errors import UsageError
+from gradgauge.execution import preloaded  # noqa: F401  For asv's fork server.
+from gradgauge.metrics import timing
+from gradgauge.metrics.definitions import METRICS
 
+_TRACKED = ("time", "peak_memory", "state_memory", "error", "operations", "host_syncs")
 _TIMEOUT_SECONDS = 300
 _COUNTS = ("operations", "host_syncs")
 
@@ -44,7 +40,7 @@ def asv_benchmarks(folder: str | Path) -> dict[str, Callable[..., Any]]:
         if any(variant.role == "subject" for variant in routine.variants)
         for workload in routine.workloads
         if workload.tier != "large"
-        for metric in _METRICS
+        for metric in _TRACKED
         if metric != "state_memory" or isinstance(routine, OptimizerRoutine)
         if metric not in _COUNTS or workload.tier == "quick"
         if any(_is_tracked(metric, device) for device in tracked)
@@ -64,21 +60,26 @@ def selectors(folder: str | Path, device: str, shard: str) -> list[str]:
 
 
 def _is_tracked(metric: str, device: str) -> bool:
-    """Counts mean nothing on the CPU, and on the stand-in nothing else does."""
-    return device != "cpu" if metric in _COUNTS else devices.is_timed(device)
+    """On the stand-in, only the counts are worth a series."""
+    kind = devices.KINDS[devices.kind_of(device)]
+    return METRICS[metric].applies(kind) and (kind.timed or metric in _COUNTS)
 
 
 def _benchmark(
     routine: Routine, workload: Workload, metric: str, tracked: Sequence[str]
 ) -> Callable[..., Any]:
-    take, unit = _METRICS[metric]
-
     def track(variant: str, dtype: str, device: str, threads: str) -> Any:
         setting = Setting(routine.name, workload.name, dtype, device, thread_count(threads))
-        try:
-            return take(open_trial(routine, setting), routine.variant(variant))
-        except Unavailable:
+        schedule = timing.FULL if metric == "time" else None
+        (result,) = evaluate(routine, Group(setting, (variant,)), [metric], schedule=schedule)
+        if result.status == "error" or result.blames_the_setup:
+            raise RuntimeError(" at ".join(filter(None, (result.reason, result.location))))
+        if (reading := result.metrics.get(metric)) is None:
             return math.nan  # To asv, skipped.
+        if reading.samples:  # From this form asv keeps their median and statistics.
+            return {"samples": reading.samples, "number": 1}
+        # asv has no floor of its own: it would call a rise from 0 to 1e-16 a regression.
+        return max(reading.value, result.noise_floor)
 
     subjects = [variant.name for variant in routine.variants if variant.role == "subject"]
     wanted = declared_combinations(workload)
@@ -100,52 +101,8 @@ def _benchmark(
             or (device != "cpu" and count != "1")
             or not routine.variant(variant).runs(workload, dtype, device)
         ],
-        unit=unit,
+        unit=METRICS[metric].unit,
         version=series_version(routine, workload, metric),
         timeout=_TIMEOUT_SECONDS,
     )
     return track
-
-
-def _time(trial: Trial[Routine], variant: Variant) -> dict[str, Any]:
-    timer = timing.Timer(trial.prepare(variant), trial.device)
-    timing.sample_in_turns({variant.name: timer}, timing.FULL)
-    # From this form asv keeps the samples' median and statistics, as for its own timings.
-    return {"samples": timer.samples, "number": 1}
-
-
-def _warm_call(trial: Trial[Routine], variant: Variant) -> Call:
-    call = trial.prepare(variant)
-    call.run()
-    return call
-
-
-def _peak_memory(trial: Trial[Routine], variant: Variant) -> int:
-    return memory.peak_bytes(_warm_call(trial, variant), trial.device)
-
-
-def _state_memory(trial: Trial[Routine], variant: Variant) -> int:
-    state = _warm_call(trial, variant).state
-    assert state is not None
-    return memory.state_bytes(state())
-
-
-def _count(name: str, trial: Trial[Routine], variant: Variant) -> int:
-    return int(getattr(tracing.trace(_warm_call(trial, variant).run, trial.device), name))
-
-
-def _error(trial: Trial[Routine], variant: Variant) -> float:
-    trial.consult_oracle()
-    checks = trial.check(variant)
-    # asv has no floor of its own: it would call a rise from 0 to 1e-16 a regression.
-    return max(case_error(checks), noise_floor(checks))
-
-
-_METRICS: dict[str, tuple[Callable[[Trial[Routine], Variant], Any], str]] = {
-    "time": (_time, "seconds"),
-    "peak_memory": (_peak_memory, "bytes"),
-    "state_memory": (_state_memory, "bytes"),
-    "error": (_error, "relative"),
-    "operations": (partial(_count, "operations"), "count"),
-    "host_syncs": (partial(_count, "host_syncs"), "count"),
-}

@@ -1,77 +1,69 @@
 """Charts of a verification: error by regime and dtype, and an optimizer's drift."""
 
 import numpy as np
+import pandas as pd
 from matplotlib import colormaps
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
-from gradgauge.declarations.names import DTYPES
-from gradgauge.grading.checks import WORST
+from gradgauge.accuracy.checks import WORST
+from gradgauge.inputs.call import DTYPES
 from gradgauge.reports.style import chart_style, colour, to_svg
-from gradgauge.results.records import CaseResult
+from gradgauge.results.tables import Tables
 
 _ERROR_RANGE = (1e-16, 1.0)
 _FEWEST_STEPS_FOR_A_CURVE = 1000
+_MARKS = {"error": "raises", "failed": "✗", "unchecked": "?"}
 
 
-def regime_chart(results: list[CaseResult]) -> str | None:
+def regime_chart(cases: pd.DataFrame) -> str | None:
     """One routine's error: a row for each regime, a panel for each variant."""
-    results = [result for result in results if result.status != "unavailable"]
-    if not results:
+    if not len(cases := cases[cases.status != "unavailable"]):
         return None
-    regimes = list(dict.fromkeys(result.setting.workload for result in results))
-    variants = list(dict.fromkeys(result.variant for result in results))
-    dtypes = [dtype for dtype in DTYPES if any(r.setting.dtype == dtype for r in results)]
+    regimes, variants = list(cases.workload.unique()), list(cases.variant.unique())
+    dtypes = [dtype for dtype in DTYPES if (cases.dtype == dtype).any()]
     errors = np.full((len(variants), len(regimes), len(dtypes)), np.nan)
     with chart_style():
-        figure = Figure(figsize=(11, 1.6 + 0.2 * len(regimes)), layout="constrained")
+        figure = Figure(figsize=(11, max(1.6 + 0.2 * len(regimes), 2.4)), layout="constrained")
         panels = figure.subplots(1, len(variants), sharey=True, squeeze=False)[0]
-        for result in results:
-            panel, row = variants.index(result.variant), regimes.index(result.setting.workload)
-            column = dtypes.index(result.setting.dtype)
-            error = result.metrics["error"].value if "error" in result.metrics else WORST
-            errors[panel, row, column] = np.fmax(errors[panel, row, column], error)
-            if result.status != "ok":
-                mark = "raises" if result.status == "error" else "✗"
+        ranks = cases.status.map({"error": 0, "failed": 1, "unchecked": 2, "ok": 3})
+        cases = cases.assign(error=cases.error.mask(cases.status == "error", WORST), rank=ranks)
+        cells = cases.sort_values("rank").groupby(["variant", "workload", "dtype"], as_index=False)
+        for cell in cells.agg({"error": "max", "status": "first"}).to_dict("records"):
+            panel, row = variants.index(cell["variant"]), regimes.index(cell["workload"])
+            errors[panel, row, column := dtypes.index(cell["dtype"])] = cell["error"]
+            if mark := _MARKS.get(cell["status"]):
+                shade = "white" if cell["error"] > 1e-6 else "black"
                 panels[panel].text(
-                    column,
-                    row,
-                    mark,
-                    ha="center",
-                    va="center",
-                    size=8,
-                    color="white" if error > 1e-6 else "black",
+                    column, row, mark, ha="center", va="center", size=8, c=shade, in_layout=False
                 )
         for axes, variant, grid in zip(panels, variants, errors, strict=True):
             shades = colormaps["YlGnBu"].with_extremes(bad="white")
             image = axes.pcolormesh(
-                np.arange(len(dtypes)), np.arange(len(regimes)), grid.clip(*_ERROR_RANGE),
+                np.arange(len(dtypes) + 1) - 0.5, np.arange(len(regimes) + 1) - 0.5,
+                grid.clip(*_ERROR_RANGE),
                 cmap=shades, norm=LogNorm(*_ERROR_RANGE), edgecolors="white", linewidth=0.5,
             )  # fmt: skip
             axes.set(title=variant, xlim=(-0.5, len(dtypes) - 0.5), ylim=(len(regimes) - 0.5, -0.5))
             axes.set_xticks(range(len(dtypes)), dtypes, rotation=30, ha="right")
             axes.set_yticks(range(len(regimes)), regimes)
             axes.grid(False)
-        label = "relative error; ✗ outside its bound; blank: not run"
+        label = "relative error\n✗ outside its bound; ? unchecked; blank: not run"
         figure.colorbar(image, ax=panels, label=label, format="%.0e", aspect=40)
         return to_svg(figure)
 
 
-def drift_chart(results: list[CaseResult], dtype: str = "float32") -> str | None:
+def drift_curves(tables: Tables, dtype: str) -> pd.DataFrame:
+    cases = tables.cases[tables.cases.dtype == dtype][["case_id", "workload", "variant", "seed"]]
+    curves = tables.checks[tables.checks.curve.notna()][["case_id", "curve", "first_not_finite"]]
+    return cases.merge(curves, on="case_id")
+
+
+def drift_chart(tables: Tables, dtype: str = "float32") -> str | None:
     """One optimizer's long runs: a panel for each regime."""
-    runs = [
-        (result, check)
-        for result in results
-        for check in result.checks
-        if check.curve is not None and result.setting.dtype == dtype
-    ]
-    regimes = list(
-        dict.fromkeys(
-            result.setting.workload
-            for result, check in runs
-            if check.curve and check.curve[-1][0] >= _FEWEST_STEPS_FOR_A_CURVE
-        )
-    )
+    runs = drift_curves(tables, dtype).to_dict("records")
+    long = (run for run in runs if any(n >= _FEWEST_STEPS_FOR_A_CURVE for n, _ in run["curve"]))
+    regimes = list(dict.fromkeys(run["workload"] for run in long))
     if not regimes:
         return None
     with chart_style():
@@ -83,16 +75,16 @@ def drift_chart(results: list[CaseResult], dtype: str = "float32") -> str | None
             for place, name in enumerate(regimes, 1)
         }
         handles = {}
-        for result, check in runs:
-            if (axes := panels.get(result.setting.workload)) is None:
+        for run in runs:
+            if (axes := panels.get(run["workload"])) is None:
                 continue
-            shade, points = colour(result.variant), [p for p in check.curve or () if p[1] > 0]
-            (handles[result.variant],) = axes.plot(
+            shade, points = colour(run["variant"]), [p for p in run["curve"] if p[1] > 0]
+            (handles[run["variant"]],) = axes.plot(
                 *np.reshape(points, (-1, 2)).T, ".-", color=shade, alpha=0.8
             )
-            if check.first_not_finite is not None:
+            if run["first_not_finite"] > 0:
                 handles["first step not finite"] = axes.axvline(
-                    check.first_not_finite, color=shade, ls=":"
+                    run["first_not_finite"], color=shade, ls=":"
                 )
         for name, axes in panels.items():
             axes.set(title=name, xlabel="step")

@@ -8,11 +8,9 @@ from gradgauge.reports.terminal import plain_table
 
 
 def print_calibration(console: Console, found: Calibration) -> None:
-    table = plain_table(
-        "Slowdowns that the gate would catch, in each routine's noisiest case", "routine"
-    )
-    for heading in ("noise", *(f"{slowdown:.0%}" for slowdown in SLOWDOWNS), "95 times in 100"):
-        table.add_column(heading, justify="right")
+    title = "Slowdowns that the gate would catch, in each routine's noisiest case"
+    headings = ("noise", *(f"{slowdown:.0%}" for slowdown in SLOWDOWNS), "95 times in 100")
+    table = plain_table(title, "routine", right=headings)
     for each in found.routines:
         smallest = "over 50%" if each.smallest_visible is None else f"{each.smallest_visible:.1%}"
         table.add_row(

@@ -8,13 +8,14 @@ from xml.etree import ElementTree
 from rich.console import Console
 from rich.text import Text
 
+from gradgauge.files import write_atomically
 from gradgauge.gate import record
-from gradgauge.gate.changes import COUNT_METRICS, Change, Regression
-from gradgauge.reports import figures
+from gradgauge.gate.changes import Change, Regression, why_not_compared
+from gradgauge.metrics import figures
+from gradgauge.metrics.definitions import METRICS, label
 from gradgauge.reports.markdown import literal
 from gradgauge.reports.summary import setting_label
 from gradgauge.reports.terminal import plain_table
-from gradgauge.results.store import write_atomically
 
 FILE_NAMES = (record.FILE_NAME, "comparison.md", "junit.xml")
 _HEADINGS = ("base", "ratio", "interval", "time", "peak", "error")
@@ -22,9 +23,7 @@ _HEADINGS = ("base", "ratio", "interval", "time", "peak", "error")
 
 def print_comparison(console: Console, comparison: record.Comparison) -> None:
     changes = comparison.changes
-    table = plain_table(f"{comparison.head} against {comparison.base}", "case")
-    for heading in _HEADINGS:
-        table.add_column(heading, justify="right", no_wrap=heading not in ("peak", "error"))
+    table = plain_table(f"{comparison.head} against {comparison.base}", "case", right=_HEADINGS)
     setting = None
     for change in changes:
         if setting != (setting := change.head.setting):
@@ -57,12 +56,11 @@ def describe(regression: Regression) -> str:
         return f"{head - 1:.1%} slower"
     if regression.metric == "fallbacks":
         return f"new operations without a kernel on the device: {regression.detail}"
-    if regression.metric in COUNT_METRICS:
-        return f"{regression.metric.replace('_', ' ')} rose from {base:g} to {head:g}"
-    if regression.metric == "error":
-        before, after = figures.error(base), figures.error(head)
-        return f"error ({regression.detail}) rose from {before} to {after}"
-    return f"{regression.metric.replace('_', ' ')} rose by {figures.size(head - base)}"
+    metric = METRICS[regression.metric]
+    name = f"error ({regression.detail})" if regression.detail else label(metric.name, "")
+    if metric.unit == "bytes":  # The rise may not show in three digits.
+        return f"{name} rose by {metric.format(head - base)}"
+    return f"{name} rose from {metric.format(base)} to {metric.format(head)}"
 
 
 def conclusion(changes: list[Change]) -> str:
@@ -73,6 +71,10 @@ def conclusion(changes: list[Change]) -> str:
         if regressed
         else f"No regression in {len(changes)} cases."
     )
+    if not regressed and why_not_compared(changes):
+        text = f"No verdict: not all of the {len(changes)} cases could be compared."
+    if unchecked := sum(not change.head.checked for change in changes):
+        text += f" Accuracy is unchecked in {unchecked}."
     if verdicts:
         counts = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
         text += f" Time: {counts}."
@@ -94,13 +96,15 @@ def _cells(change: Change) -> list[str]:
             time.verdict,
         ]
     elif counts := [
-        change.head.metrics[m].value for m in COUNT_METRICS if m in change.head.metrics
+        change.head.metrics[m].value
+        for m in ("operations", "host_syncs")
+        if m in change.head.metrics
     ]:
         cells[-1] = "{:g} ops, {:g} syncs".format(*counts)
-    for metric, wording in (("peak_memory", figures.size), ("error", figures.error)):
+    for metric, wording in ((name, METRICS[name].format) for name in ("peak_memory", "error")):
         sides = (side.metrics.get(metric) for side in (change.base, change.head))
         cells.append(
-            " → ".join(dict.fromkeys(wording(side.value) if side else "n/a" for side in sides))
+            " -> ".join(dict.fromkeys(wording(side.value) if side else "n/a" for side in sides))
         )
     return cells
 
@@ -140,7 +144,9 @@ def _junit(changes: list[Change]) -> str:
             ElementTree.SubElement(
                 case, "failure", message=_xml_text("; ".join(map(describe, regressions)))
             )
-        elif not change.comparable or (change.time and change.time.verdict == "inconclusive"):
+        elif not (change.comparable and change.head.checked) or (
+            change.time and change.time.verdict == "inconclusive"
+        ):
             ElementTree.SubElement(
                 case, "skipped", message=_xml_text(change.note or "inconclusive")
             )

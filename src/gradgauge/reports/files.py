@@ -1,49 +1,47 @@
 """The files that a run leaves in its folder."""
 
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import pandas as pd
 
-from gradgauge.reports import figures, findings, sides, summary
+from gradgauge.files import write_atomically
+from gradgauge.metrics import figures
+from gradgauge.reports import device_comparison, findings, summary
 from gradgauge.reports.accuracy_charts import drift_chart, regime_chart
 from gradgauge.reports.charts import routine_chart
-from gradgauge.results import store
-from gradgauge.results.records import CaseResult
-from gradgauge.results.rows import rows_of, to_table
+from gradgauge.results.folder import PAGE_NAME, TABLE_NAME
+from gradgauge.results.store import Run
+from gradgauge.results.tables import Tables
 
-TABLE_NAME, PAGE_NAME = "results.csv", "index.html"
 _FORMULA = tuple("=+-@\t\r")
-RUN_FILES = (store.FILE_NAME, TABLE_NAME, PAGE_NAME)
 
 
-def write_data(run: store.Run, folder: Path) -> None:
-    store.write_run(run, folder / store.FILE_NAME)
-    store.write_atomically(folder / TABLE_NAME, to_csv(to_table(rows_of(run))))
-    (folder / PAGE_NAME).unlink(missing_ok=True)  # It shows the earlier run.
-
-
-def write_page(run: store.Run, folder: Path) -> None:
-    content = _verify_content(run) if run.command == "verify" else _run_content(run)
-    problems = [result for result in run.results if result.fails_the_run]
+def write_report(run: Run, tables: Tables, folder: Path, doubt: str) -> None:
+    """The table and the page. `doubt` says why a run without failures is still no pass."""
+    write_atomically(folder / TABLE_NAME, to_csv(tables.public()))
+    cases = tables.cases
+    routines = {name: tables.where(rows) for name, rows in _by_routine(tables.metrics)}
+    content: dict[str, Any] = {"routines": routines}
+    if run.command == "verify":
+        content["charts"] = {
+            n: (regime_chart(t.cases), drift_chart(t)) for n, t in routines.items()
+        }
+    else:
+        content["charts"] = {name: routine_chart(each.cases) for name, each in routines.items()}
+        content["comparisons"] = device_comparison.compare_devices(tables)
+    failures = findings.findings(tables, cases[cases.role == "subject"])
     template = templates().get_template(f"{run.command}.html")
-    page = template.render(run=run, problems=problems, summary=summary, **content)
-    store.write_atomically(folder / PAGE_NAME, page)
+    page = template.render(
+        environment=run.environment, command=run.command, complete=run.complete, tables=tables,
+        failures=failures, doubt=doubt, out=folder, **content,
+    )  # fmt: skip
+    write_atomically(folder / PAGE_NAME, page)
 
 
-def _run_content(run: store.Run) -> dict[str, object]:
-    routines = summary.by_routine(run.results)
-    charts = {name: routine_chart(groups) for name, groups in routines.items()}
-    pairings = sides.pairings(to_table(rows_of(run)), [run])
-    return {"routines": routines, "charts": charts, "pairings": pairings, "sides": sides}
-
-
-def _verify_content(run: store.Run) -> dict[str, object]:
-    routines: dict[str, list[CaseResult]] = {}
-    for result in run.results:
-        routines.setdefault(result.setting.routine, []).append(result)
-    charts = {name: (regime_chart(cases), drift_chart(cases)) for name, cases in routines.items()}
-    return {"routines": routines, "charts": charts, "findings": findings, "figures": figures}
+def _by_routine(table: pd.DataFrame) -> Any:
+    return table.groupby("routine", sort=False)
 
 
 def to_csv(table: pd.DataFrame) -> str:
@@ -59,10 +57,14 @@ def to_csv(table: pd.DataFrame) -> str:
 
 
 def templates() -> jinja2.Environment:
-    return jinja2.Environment(
+    environment = jinja2.Environment(
         loader=jinja2.PackageLoader("gradgauge.reports"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.globals.update(
+        figures=figures, summary=summary, findings=findings, device_comparison=device_comparison
+    )
+    return environment

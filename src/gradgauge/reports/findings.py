@@ -1,126 +1,122 @@
-"""What `verify` found, arranged for the terminal and the page alike."""
+"""What failed and what was not checked, worded for the terminal, the page and pytest alike."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-from gradgauge.grading.checks import WORST
-from gradgauge.results.records import CaseResult
+import pandas as pd
+
+from gradgauge.accuracy.checks import WORST
+from gradgauge.results.store import REPLAY
+from gradgauge.results.tables import Tables
+
+_MOST_LISTED = 8
+_OF_THE_CHECK = ["case_id", "quantity", "remark", "limit", "limit_origin"]
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One kind of fault of a variant in a dtype: an example, and every regime that shows it."""
+    """One cause of failure in a variant: an example, and every case that shows it."""
 
-    example: CaseResult
-    regimes: list[str]
+    example: Any  # A row of the cases, with its decisive check.
+    dtypes: list[str]
+    workloads: list[str]
 
     @property
     def heading(self) -> str:
-        setting = self.example.setting
-        return f"{setting.routine}, {self.example.variant}, {setting.dtype}, {setting.workload}"
+        case = self.example
+        device = [case.device] * (case.device != "cpu")
+        return ", ".join([case.routine, case.variant, case.dtype, *device, case.workload])
 
-    def details(self) -> list[str]:
-        others = [name for name in self.regimes if name != self.example.setting.workload]
-        return [f"  {self.example.reason}", *[f"  also in: {', '.join(others)}"] * bool(others)]
+    def details(self) -> Iterator[str]:
+        case = self.example
+        yield case.reason
+        if case.remark:
+            yield case.remark
+        if case.location:
+            yield f"at {case.location}"
+        if case.limit_origin:
+            yield f"limit: {case.limit:.3g}, which is {case.limit_origin}"
+        shown = case.dtype, case.workload
+        others = [name for name in self.dtypes + self.workloads if name not in shown]
+        if others:
+            yield f"also in: {', '.join(others)}"
+
+    def replay_command(self, out: Path) -> str:
+        """It writes to a folder of its own, and so keeps the report in `out`."""
+        case = self.example
+        words = ["gradgauge", "verify", *shlex.split(case.flags)]
+        choices = {"case": case.saved_case, "variant": case.variant, "dtype": case.dtype}
+        if not case.saved_case:
+            choices = {"routine": case.routine, **choices, "workload": case.workload}
+            choices |= {"seed": case.seed}
+        choices |= {"device": case.device, "threads": case.threads, "out": out / REPLAY}
+        choices = {flag: str(value) for flag, value in choices.items()}
+        usual = {"case": "", "seed": "0", "device": "cpu", "threads": "1"}
+        for flag, value in choices.items():
+            words += [f"--{flag}", value] * (value != usual.get(flag))
+        return shlex.join(words)
 
 
-@dataclass(frozen=True)
-class Grades:
-    """A variant's largest errors in one quantity, over all regimes."""
+def findings(tables: Tables, cases: pd.DataFrame) -> list[Finding]:
+    """Those of `cases` that failed or broke, merged where only dtype and workload differ."""
+    decisive = tables.checks[tables.checks.decisive][_OF_THE_CHECK]
+    cases = cases[cases.status.isin(["failed", "error"])].merge(decisive, how="left", on="case_id")
+    cases = cases.fillna({"bound_used": WORST, "remark": "", "limit_origin": ""})
+    # A failed check by its quantity, an exception by its class and place, a crash by its reason.
+    raised = (cases.exception + cases.location).where(cases.exception != "", cases.reason)
+    cause = [cases.quantity.fillna(raised), cases.bound_used < WORST]
+    return [
+        Finding(example, list(alike.dtype.unique()), list(alike.workload.unique()))
+        for _, alike in cases.groupby(["routine", "variant", "device", *cause], sort=False)
+        for usual in [alike[alike.dtype == alike.dtype.iloc[0]]]
+        for example in usual.nlargest(1, "bound_used").itertuples(index=False)
+    ]
 
-    routine: str
-    quantity: str
-    variant: str
-    error: float
-    largest_error: float | None
-    ulps: float | None
-    bound_used: float
+
+def wrong_outright(tables: Tables, cases: pd.DataFrame) -> pd.DataFrame:
+    """Those of `cases` that broke, or are far more than inexact."""
+    gross = tables.checks[tables.checks.gross]
+    # Half types fail nearly every comparison with themselves, so ask for a measured error.
+    measured = cases.case_id.isin(gross.case_id[gross.error.notna()])
+    in_float32 = cases.case_id.isin(gross.case_id) & (cases.dtype == "float32")
+    return cases[(cases.status == "error") | measured | in_float32]
 
 
-def replay_command(result: CaseResult) -> str:
-    command = ["gradgauge", "verify", *(result.flags or ())]
-    if result.specimen:
-        return shlex.join([*command, "--case", result.specimen])
-    setting = result.setting
-    words = [*command, "--routine", setting.routine, "--variant", result.variant]
-    words += ["--workload", setting.workload, "--dtype", setting.dtype]
-    for flag, value, default in (
-        ("--device", setting.device, "cpu"),
-        ("--threads", setting.threads, 1),
-        ("--seed", result.seed, 0),
+def omissions(tables: Tables) -> Iterator[str]:
+    """What was not checked of the subjects, and the warnings about them. Each cause once."""
+    cases = tables.cases[tables.cases.role == "subject"]
+    checks = tables.checks.merge(cases.drop(columns="status"), on="case_id")
+    skipped = checks[checks.status == "unchecked"]
+    warned = checks[(checks.status != "failed") & (checks.remark != "")]
+    unjudged = cases[(cases.status == "unchecked") & ~cases.case_id.isin(checks.case_id)]
+    for title, rows, cause in (
+        ("warning", warned, "quantity"),
+        ("unchecked", skipped, "why_unchecked"),
+        ("unchecked", unjudged.assign(quantity="all"), "reason"),
     ):
-        words += [flag, str(value)] if value != default else []
-    return shlex.join(words)
-
-
-def notable(results: list[CaseResult]) -> list[CaseResult]:
-    """The cases that are wrong outright, less those where float32 already shows as much."""
-    wrong = [
-        result
-        for result in results
-        if result.status == "error"
-        # Half types fail nearly every comparison with themselves, so ask for a measured error.
-        or any(
-            c.gross and (c.error is not None or result.setting.dtype == "float32")
-            for c in result.checks
-        )
-    ]
-    places = [(r.setting.routine, r.variant, r.setting.workload) for r in wrong]
-    in_float32 = {p for p, r in zip(places, wrong, strict=True) if r.setting.dtype == "float32"}
-    return [
-        result
-        for place, result in zip(places, wrong, strict=True)
-        if result.setting.dtype == "float32" or place not in in_float32
-    ]
-
-
-def findings(results: Iterable[CaseResult], *, each: bool = False) -> list[Finding]:
-    """Failed and broken cases. Unless `each`, those that differ only in regime are merged."""
-    kinds: dict[object, list[CaseResult]] = {}
-    for result in results:
-        if result.status in ("failed", "error"):
-            setting = result.setting
-            quantity, finite = result.reason.partition(":")[0], _severity(result) < WORST
-            kind = (
-                setting.routine,
-                result.variant,
-                setting.dtype,
-                setting.device,
-                quantity,
-                finite,
+        for (routine, _), alike in rows.groupby(["routine", cause], sort=False):
+            count, text = alike.case_id.nunique(), alike["remark" if rows is warned else cause]
+            yield (
+                f"{title}: {routine}: {_listed(alike.quantity)} in {count} case{'s' * (count > 1)} "
+                f"({_listed(alike.workload)}): {text.iloc[0]}"
             )
-            kinds.setdefault(id(result) if each else kind, []).append(result)
-    return [
-        Finding(max(cases, key=_severity), list(dict.fromkeys(c.setting.workload for c in cases)))
-        for cases in kinds.values()
-    ]
 
 
-def grades(results: Iterable[CaseResult], dtype: str) -> list[Grades]:
-    graded: dict[
-        tuple[str, str], dict[str, list[tuple[float, float | None, float | None, float]]]
-    ] = {}
-    for result in results:
-        for check in result.checks:
-            if result.setting.dtype == dtype and check.error is not None:
-                variants = graded.setdefault((result.setting.routine, check.quantity), {})
-                figures = (check.error, check.largest_error, check.ulps, check.bound_used)
-                variants.setdefault(result.variant, []).append(figures)
-    return [
-        Grades(
-            routine,
-            quantity,
-            variant,
-            max(row[0] for row in rows),
-            max((row[1] for row in rows if row[1] is not None), default=None),
-            max((row[2] for row in rows if row[2] is not None), default=None),
-            max(row[3] for row in rows),
-        )
-        for (routine, quantity), variants in graded.items()
-        for variant, rows in variants.items()
-    ]
+def largest_errors(tables: Tables) -> pd.DataFrame:
+    """Of each variant in each quantity and dtype, over all workloads."""
+    names = ["routine", "dtype", "variant"]
+    checks = tables.checks[tables.checks.error.notna()]
+    checks = checks.merge(tables.cases[["case_id", *names]], on="case_id")
+    checks["place"] = checks.groupby(["routine", "dtype", "quantity"], sort=False).ngroup()
+    groups = checks.groupby(["place", *names, "quantity"], sort=False, as_index=False)
+    largest = groups[["error", "largest_error", "ulps", "bound_used"]].max()
+    return largest.sort_values("place", kind="stable")
 
 
-def _severity(result: CaseResult) -> float:
-    return result.metrics["bound_used"].value if "bound_used" in result.metrics else WORST
+def _listed(column: pd.Series) -> str:
+    names = list(column.unique())
+    more = f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
+    return ", ".join(names[:_MOST_LISTED]) + more

@@ -1,108 +1,66 @@
-"""A run's results, arranged and worded for the terminal and the page alike."""
+"""A run's cases, arranged and worded for the terminal and the page alike."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from typing import Any
 
-from gradgauge.cases import Setting
+import pandas as pd
+
 from gradgauge.devices import is_timed
-from gradgauge.reports import figures
-from gradgauge.results.records import CaseResult
+from gradgauge.metrics import figures
+from gradgauge.metrics.definitions import METRICS
+
+SETTING = ["routine", "workload", "dtype", "device", "threads"]
 
 
-@dataclass(frozen=True)
-class Line:
-    result: CaseResult
-    time: str
-    interval: str
-    speed: str
-    first_call: str
-    peak_memory: str
-    state_memory: str
-    error: str
-    limit: str
-    counts: str
-
-    @property
-    def verdict(self) -> str:
-        unchecked = self.result.role == "reference" and self.result.status == "ok"
-        return "reference" if unchecked else self.result.status
-
-
-def by_routine(results: Iterable[CaseResult]) -> dict[str, dict[Setting, list[Line]]]:
-    groups: dict[Setting, list[CaseResult]] = {}
-    for result in results:
-        groups.setdefault(result.setting, []).append(result)
-    routines: dict[str, dict[Setting, list[Line]]] = {}
-    for setting, group in groups.items():
-        peer = fastest(group, "peer")
-        routines.setdefault(setting.routine, {})[setting] = [_line(each, peer) for each in group]
-    return routines
-
-
-def fastest(group: Iterable[CaseResult], role: str) -> CaseResult | None:
-    timed = [result for result in group if result.role == role and "time" in result.metrics]
-    return min(timed, key=lambda result: result.metrics["time"].value, default=None)
-
-
-def standings(groups: dict[Setting, list[Line]]) -> list[tuple[Setting, Line, Line | None]]:
-    """The fastest subject and peer, in the first setting of each workload and device."""
-    found: dict[tuple[str, str], tuple[Setting, Line, Line | None]] = {}
-    for setting, lines in groups.items():
-        winners = (fastest((line.result for line in lines), role) for role in ("subject", "peer"))
-        ours, theirs = (next((x for x in lines if x.result is best), None) for best in winners)
-        if ours is not None:
-            found.setdefault((setting.workload, setting.device), (setting, ours, theirs))
-    return list(found.values())
-
-
-def setting_label(setting: Setting) -> str:
-    parts = [setting.workload, setting.dtype]
-    if setting.device != "cpu":
-        parts.append(setting.device)
-    if setting.threads != 1:
-        parts.append(f"{setting.threads} threads")
-    return ", ".join(parts)
-
-
-def fallback_note(result: CaseResult) -> str:
-    if not result.fallbacks:
-        return ""
-    happened = (
-        "ran on the CPU" if is_timed(result.setting.device) else "not in torch-npu's kernel table"
+def worded(cases: pd.DataFrame) -> pd.DataFrame:
+    """The cases with their figures as text. `seconds` keeps the time as a number."""
+    peers = cases.time.where(cases.role == "peer")
+    speed = peers.groupby([cases[name] for name in SETTING]).transform("min") / cases.time
+    reach = (cases.high - cases.time).combine(cases.time - cases.low, max) / cases.time
+    columns = {name: (cases[name], metric.format) for name, metric in METRICS.items()}
+    columns |= {"speed": (speed, figures.times), "interval": (reach, "±{:.0%}".format)}
+    texts = {
+        name: ["" if math.isnan(value) else wording(value) for value in values]
+        for name, (values, wording) in columns.items()
+    }
+    reference = (cases.role == "reference") & cases.status.isin(["ok", "unchecked"])
+    return cases.assign(
+        **texts,
+        seconds=cases.time,
+        label=list(map(setting_label, cases.itertuples())),
+        verdict=cases.status.mask(reference, "reference"),
     )
-    return f"{happened}: {', '.join(result.fallbacks)}"
 
 
-def tally(results: list[CaseResult]) -> str:
+def standings(lines: pd.DataFrame) -> Iterator[tuple[Any, Any]]:
+    """The fastest subject and peer, in the first setting of each workload and device."""
+    for _, alike in lines[lines.seconds > 0].groupby(["workload", "device"], sort=False):
+        first = alike[alike.label == alike.label.iloc[0]].sort_values("seconds")
+        ours, theirs = (first[first.role == role].itertuples() for role in ("subject", "peer"))
+        if subject := next(ours, None):
+            yield subject, next(theirs, None)
+
+
+def setting_label(case: Any) -> str:
+    device = [case.device] * (case.device != "cpu")
+    threads = [f"{case.threads} threads"] * (int(case.threads) > 1)
+    return ", ".join([case.workload, case.dtype, *device, *threads])
+
+
+def fallback_notes(cases: pd.DataFrame) -> Iterator[str]:
+    columns = ["routine", "variant", "device", "fallbacks"]
+    for case in cases[cases.fallbacks != ""][columns].drop_duplicates().itertuples():
+        real = is_timed(str(case.device))
+        happened = "ran on the CPU" if real else "not in torch-npu's kernel table"
+        names = str(case.fallbacks).replace(" ", ", ")
+        yield f"{case.routine}, {case.variant}, {case.device}: {happened}: {names}"
+
+
+def tally(cases: pd.DataFrame) -> str:
     sentences = []
     for role in ("subject", "peer"):
-        counts = Counter(result.status for result in results if result.role == role)
-        if counts:
-            listed = ", ".join(f"{count} {status}" for status, count in counts.most_common())
+        if len(counts := cases.status[cases.role == role].value_counts()):
+            listed = ", ".join(f"{count} {status}" for status, count in counts.items())
             sentences.append(f"{role.capitalize()}s: {listed}.")
     return " ".join(sentences)
-
-
-def _line(result: CaseResult, peer: CaseResult | None) -> Line:
-    def shown(metric: str, wording: Callable[[float], str]) -> str:
-        return wording(result.metrics[metric].value) if metric in result.metrics else ""
-
-    interval = speed = ""
-    if time := result.metrics.get("time"):
-        if time.low is not None and time.high is not None:
-            interval = f"±{max(time.high - time.value, time.value - time.low) / time.value:.0%}"
-        if peer is not None:
-            speed = figures.times(peer.metrics["time"].value / time.value)
-    return Line(
-        result,
-        shown("time", figures.seconds),
-        interval,
-        speed,
-        shown("first_call_time", figures.seconds),
-        shown("peak_memory", figures.size),
-        shown("state_memory", figures.size),
-        shown("error", figures.error),
-        shown("bandwidth_share", "{:.0%}".format),
-        shown("operations", "{:.0f} ops".format) + shown("host_syncs", ", {:.0f} syncs".format),
-    )

@@ -1,75 +1,70 @@
-"""A run's results in the terminal."""
+"""The results of `run` and `verify` in the terminal."""
 
-from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
 
+import pandas as pd
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gradgauge.cases import Setting
-from gradgauge.reports import sides
-from gradgauge.reports.summary import Line, by_routine, fallback_note, setting_label, tally
-from gradgauge.results.records import CaseResult
-from gradgauge.results.rows import rows_of, to_table
-from gradgauge.results.store import Run
+from gradgauge.metrics import figures
+from gradgauge.reports import device_comparison, findings, summary
+from gradgauge.results.tables import Tables
 
-_COLUMNS = {
+_RUN_COLUMNS = {
     "time": "time",
     "±": "interval",
     "speed": "speed",
-    "limit": "limit",
-    "first": "first_call",
+    "bandwidth": "bandwidth_share",
+    "first": "first_call_time",
     "peak": "peak_memory",
-    "dispatched": "counts",
+    "state": "state_memory",
+    "operations": "operations",
+    "syncs": "host_syncs",
     "error": "error",
 }
+_LEGEND = (
+    "speed: the fastest peer's time over this one's. ±: the median's 95% interval.\n"
+    "bandwidth: the share of streaming bandwidth. first: the first call, with any compiling.\n"
+    "A subject, in bold, is code under test. A peer is shown for comparison. A reference does\n"
+    "another, familiar job on the same inputs.\n"
+)
 
 
-def print_results(console: Console, run: Run) -> None:
-    results = run.results
-    for routine, groups in by_routine(results).items():
-        console.print(_table(routine, groups))
-    console.print(
-        "speed: the fastest peer's time over this one's. ±: the median's 95% interval.\n"
-        "limit: the share of streaming bandwidth. first: the first call, with any compiling.\n"
+def print_run(console: Console, tables: Tables, out: Path) -> None:
+    cases = tables.cases
+    for routine, lines in summary.worded(cases).groupby("routine", sort=False):
+        console.print(_run_table(str(routine), lines))
+    console.print(_LEGEND)
+    for comparison in device_comparison.compare_devices(tables):
+        _print_device_comparison(console, comparison)
+    _print_conclusion(console, tables, cases[cases.status == "error"], out)
+
+
+def print_verification(console: Console, tables: Tables, out: Path) -> None:
+    """Among many workloads, it shows only the failures of peers that are wrong outright."""
+    cases = tables.cases
+    few = cases.groupby("routine").workload.nunique().max() <= 1
+    if cases.inputs_tried.notna().any():
+        columns = {"inputs tried": "inputs_tried", "share of bound": "bound_used"}
+        table = plain_table("The worst inputs found", "routine", "variant", "dtype", right=columns)
+        for line in summary.worded(cases).to_dict("records"):
+            table.add_row(
+                *(line[key] for key in ("routine", "variant", "dtype", *columns.values()))
+            )
+        console.print(table)
+    else:
+        _print_errors(console, tables)
+    if not few:
+        _print_counts(console, cases)
+    _print_conclusion(
+        console, tables, cases if few else findings.wrong_outright(tables, cases), out
     )
-    if len({(result.setting.device, result.setting.threads) for result in results}) > 1:
-        for pairing in sides.pairings(to_table(rows_of(run)), [run]):
-            _print_pairing(console, pairing)
-    print_fallbacks(console, results)
-    print_unavailable(console, results)
-    for result in results:
-        if result.fails_the_run or result.status == "error":
-            text = f"{result.status}: {result.setting}, {result.variant}: {result.reason}"
-            console.print(text, style="red" if result.fails_the_run else "", soft_wrap=True)
-    console.print(tally(results), style="bold")
 
 
-def print_fallbacks(console: Console, results: list[CaseResult]) -> None:
-    notes = (
-        f"{result.setting.routine}, {result.variant}, {result.setting.device}: {note}"
-        for result in results
-        if (note := fallback_note(result))
-    )
-    for text in dict.fromkeys(notes):
-        console.print(text, style="yellow", soft_wrap=True)
-
-
-def print_unavailable(console: Console, results: list[CaseResult]) -> None:
-    """Each distinct reason once."""
-    by_reason = defaultdict(list)
-    for result in results:
-        if result.status == "unavailable":
-            by_reason[result.reason].append(result)
-    for reason, (first, *others) in by_reason.items():
-        more = f" and {len(others)} more" if others else ""
-        console.print(
-            f"unavailable: {first.setting}, {first.variant}{more}: {reason}", soft_wrap=True
-        )
-
-
-def plain_table(title: str, *text_columns: str) -> Table:
+def plain_table(title: str, *text_columns: str, right: Iterable[str] = ()) -> Table:
     table = Table(
         title=Text(title, "bold"),
         title_justify="left",
@@ -79,41 +74,77 @@ def plain_table(title: str, *text_columns: str) -> Table:
     )
     for heading in text_columns:
         table.add_column(heading, overflow="fold")
-    return table
-
-
-def status_text(result: CaseResult, word: str) -> Text:
-    if result.fails_the_run:
-        return Text(word.upper(), "bold red")
-    return Text(word, "green" if word == "ok" else "yellow" if word == "failed" else "dim")
-
-
-def _table(routine: str, groups: dict[Setting, list[Line]]) -> Table:
-    table, every = plain_table(routine, "case"), [x for lines in groups.values() for x in lines]
-    columns = {
-        name: field for name, field in _COLUMNS.items() if any(getattr(x, field) for x in every)
-    }
-    for heading in columns:
-        table.add_column(heading, justify="right", no_wrap=True)
-    table.add_column("status", no_wrap=True)
-    for setting, lines in groups.items():
-        table.add_row(Text(setting_label(setting), "cyan"))
-        for line in lines:
-            name = Text(f" {line.result.variant}", "bold" if line.result.role == "subject" else "")
-            cells = (getattr(line, field) for field in columns.values())
-            table.add_row(name, *cells, status_text(line.result, line.verdict))
-    return table
-
-
-def _print_pairing(console: Console, pairing: sides.Pairing) -> None:
-    title = f"{pairing.first} / {pairing.second}: each side's fastest subject"
-    table = plain_table(title, "case")
-    for heading in sides.HEADINGS:
+    for heading in right:
         table.add_column(heading, justify="right")
-    for row in pairing.rows[pairing.rows.best].itertuples():
-        table.add_row(f"{row.routine} {row.workload} {row.dtype}", *sides.cells(row))
+    return table
+
+
+def _print_conclusion(console: Console, tables: Tables, notable: pd.DataFrame, out: Path) -> None:
+    cases = tables.cases
+    for title, style, chosen in (
+        ("Found in peers", "yellow", notable[notable.role != "subject"]),
+        ("FAILED", "red", cases[cases.role == "subject"]),
+    ):
+        for index, finding in enumerate(findings.findings(tables, chosen)):
+            console.print(*[f"\n{title}\n"] * (index == 0), style=f"bold {style}", end="")
+            console.print(finding.heading, style=style)
+            for line in (*finding.details(), f"replay: {finding.replay_command(out)}"):
+                console.print(f"  {line}", soft_wrap=True)
+    console.print()
+    for note in (*summary.fallback_notes(cases), *findings.omissions(tables)):
+        console.print(note, style="yellow", soft_wrap=True)
+    for reason, alike in cases[cases.status == "unavailable"].groupby("reason", sort=False):
+        first, more = alike.iloc[0], f" and {len(alike) - 1} more" * (len(alike) > 1)
+        name = f"{first.routine} {first.workload}, {first.variant}"
+        console.print(f"unavailable: {name}{more}: {reason}", soft_wrap=True)
+    console.print(summary.tally(cases), style="bold")
+
+
+def _run_table(routine: str, lines: pd.DataFrame) -> Table:
+    columns = {name: key for name, key in _RUN_COLUMNS.items() if (lines[key] != "").any()}
+    table = plain_table(routine, "case", right=[*columns, "status"])
+    for label, alike in lines.groupby("label", sort=False):
+        table.add_row(Text(str(label), "cyan"))
+        for line in alike.to_dict("records"):
+            subject, word = line["role"] == "subject", line["verdict"]
+            status = Text(word, {"ok": "green", "failed": "yellow"}.get(word, "dim"))
+            if subject and word in ("failed", "error"):
+                status = Text(word.upper(), "bold red")
+            name = Text(f" {line['variant']}", "bold" * subject)
+            table.add_row(name, *(line[key] for key in columns.values()), status)
+    return table
+
+
+def _print_device_comparison(console: Console, found: device_comparison.DeviceComparison) -> None:
+    title = f"{found.first} / {found.second}: each side's fastest subject"
+    table = plain_table(title, "case", right=device_comparison.HEADINGS)
+    for row in found.rows[found.rows.best].itertuples():
+        table.add_row(f"{row.routine} {row.workload} {row.dtype}", *device_comparison.cells(row))
     console.print(table)
-    for each in pairing.crossovers:
+    for each in found.crossovers:
         case = ", ".join(filter(None, (each.routine, each.dtype, each.options)))
         console.print(f"{case}: {each.verdict}", soft_wrap=True)
-    console.print()
+
+
+def _print_errors(console: Console, tables: Tables) -> None:
+    dtype, errors = tables.cases.dtype.iloc[0], findings.largest_errors(tables)
+    headings = ("relative L2", "absolute", "ulps", "share of bound")
+    table = plain_table(f"Largest errors in {dtype}, over all inputs", "quantity", right=headings)
+    for names, alike in errors[errors.dtype == dtype].groupby(["routine", "quantity"], sort=False):
+        table.add_row(Text(": ".join(map(str, names)), "cyan"))
+        for row in alike.to_dict("records"):
+            sizes = map(figures.error, (row["error"], row["largest_error"]))
+            share = Text(figures.count(row["bound_used"]), "yellow" * (row["bound_used"] > 1))
+            table.add_row(f"  {row['variant']}", *sizes, figures.count(row["ulps"]), share)
+    console.print(table if table.rows else "")
+
+
+def _print_counts(console: Console, cases: pd.DataFrame) -> None:
+    dtypes = list(cases.dtype.unique())
+    table = plain_table("Cases passed, of those checked", "routine", "variant", right=dtypes)
+    for names, alike in cases.groupby(["routine", "variant"], sort=False):
+        tried = alike[alike.status.isin(["ok", "failed", "error"])]
+        passes = (tried.status[tried.dtype == dtype] == "ok" for dtype in dtypes)
+        cells = (Text(f"{ok.sum()}/{len(ok)}", "green" if ok.all() else "yellow") for ok in passes)
+        table.add_row(*map(str, names), *cells)
+    console.print(table)

@@ -6,12 +6,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from gradgauge.accuracy.checks import WORST
 from gradgauge.errors import UsageError
-from gradgauge.grading.checks import WORST
+from gradgauge.files import read_json
+from gradgauge.metrics.definitions import METRICS
 from gradgauge.results.asv_history import INDEX_NAME
-from gradgauge.results.records import UNITS
-from gradgauge.results.rows import Case, Origin, Row, reading
-from gradgauge.results.store import read_json
+from gradgauge.results.tables import Case, Origin, Row, cell
 
 _FORMAT_VERSION = 2
 _OUR_PARAMETERS = ["variant", "dtype", "device", "threads"]
@@ -62,7 +62,7 @@ class AsvReader:
                 for column in ("result", "stats_ci_99_a", "stats_ci_99_b")
             )
             for case, value, low, high in zip(cases, values, lows, highs, strict=True):
-                figure = reading(
+                figure = cell(
                     metric, value, unit, low=low, high=high,
                     version=str(entry.get("version") or ""),
                 )  # fmt: skip
@@ -90,7 +90,7 @@ def _describe(
     names = (declared or {}).get("param_names") or []
     combinations = [[_unquoted(text) for text in each] for each in itertools.product(*parameters)]
     fits = len(parameters) == len(_OUR_PARAMETERS) and names in ([], _OUR_PARAMETERS)
-    if fits and kind == "track" and rest in UNITS and owner.count(".") == 1:
+    if fits and kind == "track" and rest in METRICS and owner.count(".") == 1:
         routine, workload = owner.split(".")
         cases = [
             Case(
@@ -103,7 +103,7 @@ def _describe(
             )
             for variant, dtype, device, threads in combinations
         ]
-        return cases, rest, UNITS[rest]
+        return cases, rest, METRICS[rest].unit
 
     labels = (
         [f"{each}=" for each in names] if len(names) == len(parameters) else [""] * len(parameters)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gradgauge.errors import UsageError
-from gradgauge.results.store import read_json, write_atomically
+from gradgauge.files import read_json, write_atomically
 
 INDEX_NAME = "benchmarks.json"
 
@@ -21,7 +21,6 @@ def merge_histories(folders: list[Path], out: Path) -> int:
             else:  # The list of benchmarks and a machine's description: the latest stands.
                 merged[name] = document
     for name, document in merged.items():
-        (out / name).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(out / name, json.dumps(document))
     return len(merged)
 

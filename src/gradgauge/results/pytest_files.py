@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from gradgauge.results.records import UNITS
-from gradgauge.results.rows import Case, Origin, Row, reading
+from gradgauge.metrics.definitions import METRICS
+from gradgauge.results.tables import Case, Origin, Row, cell
 
 # The median's 95% interval from the quartiles (McGill, Tukey and Larsen 1978).
 _NOTCH = 1.57
@@ -42,17 +42,17 @@ def pytest_rows(document: dict[str, Any]) -> Iterator[Row]:
             )
 
         median, spread = stats.get("median"), stats.get("iqr")
-        time = reading("time", median, "s", version=versions.get("time", ""), **known)
+        time = cell("time", median, "s", version=versions.get("time", ""), **known)
         if isinstance(spread, int | float) and math.isfinite(spread) and stats.get("rounds"):
             reach = _NOTCH * spread / math.sqrt(stats["rounds"])
             time = time._replace(low=max(time.value - reach, 0), high=time.value + reach)
         yield (*origin, *case, *time)
-        for name in (name for name in UNITS if ours and name in extra):
+        for name in (name for name in METRICS if ours and name in extra):
             version = versions.get("error" if name in ("error", "bound_used") else "time", "")
             yield (
                 *origin,
                 *case,
-                *reading(name, extra[name], UNITS[name], version=version, **known),
+                *cell(name, extra[name], METRICS[name].unit, version=version, **known),
             )
 
 

@@ -1,102 +1,161 @@
-"""What is known about one case."""
+"""What is known about one case, as an object and as plain data."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from gradgauge.accuracy.checks import Check, Limit
 from gradgauge.cases import Setting
 from gradgauge.declarations.variant import Role
-from gradgauge.errors import Unavailable, describe
-from gradgauge.grading.checks import Check
+from gradgauge.errors import Unavailable, describe, locate
+from gradgauge.metrics.definitions import METRICS, Reading
 
-Status = Literal["ok", "failed", "error", "unavailable"]
-UNITS = {
-    "time": "s",
-    "first_call_time": "s",
-    "peak_memory": "bytes",
-    "state_memory": "bytes",
-    "bandwidth": "bytes/s",
-    "bandwidth_share": "ratio",
-    "operations": "count",
-    "host_syncs": "count",
-    "error": "relative",
-    "bound_used": "ratio",
-    "inputs_tried": "count",
+Status = Literal["ok", "failed", "error", "unchecked", "unavailable"]
+# Where a case ended before the variant's own call could be judged.
+Stage = Literal["suite", "workload", "oracle", "import"]
+_BLAME = {
+    "suite": "the declarations do not load: ",
+    "workload": "in the workload or the oracle: ",
+    "oracle": "the oracle raises ",
+    "import": "does not import: ",
 }
-CORE_METRICS = ("time", "peak_memory", "error")
+_STORED_NAMES = {"saved_case": "specimen"}
 
 
 @dataclass
-class Metric:
-    value: float
-    unit: str
-    # Figures with different versions were not measured alike.
-    version: str = ""
-    # For time: the median's 95% interval, and the seconds for each call in every sample.
-    low: float | None = None
-    high: float | None = None
-    samples: list[float] | None = None
-    calls_per_sample: int | None = None
-
-
-@dataclass
-class CaseResult:
+class Result:
     setting: Setting
     variant: str
     role: Role
-    status: Status = "ok"
-    reason: str = ""
-    metrics: dict[str, Metric] = field(default_factory=dict)
+    status: Status = "unchecked"
+    reason: str = "accuracy was not measured"
+    metrics: dict[str, Reading] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
     seed: int = 0
-    # The file that holds the inputs, if no workload makes them.
-    specimen: str | None = None
+    stage: Stage | None = None
+    exception: str | None = None  # Its class.
+    location: str | None = None  # Its file and line in the user's code.
+    saved_case: str | None = None  # The file that holds the inputs, if no workload makes them.
     # In the gate: the files that the worker had imported from its tree, with their digests.
     imported: dict[str, str] | None = None
     # The operations that ran on the CPU instead of the device, or on the stand-in would have.
     fallbacks: list[str] | None = None
-    # The command line's flags that brought the user's own code or inputs.
-    flags: list[str] | None = None
-    # The inputs' `elements`, `options` and `checksum`.
-    inputs: dict[str, Any] | None = None
+    flags: list[str] | None = None  # Those that brought the user's own code or inputs.
+    inputs: dict[str, Any] | None = None  # Their `elements`, `options` and `checksum`.
+    shard: int | None = None  # In a merged run, the index of the environment that measured it.
+
+    @property
+    def key(self) -> tuple[Setting, int, str]:
+        return self.setting, self.seed, self.variant
 
     @property
     def measurable(self) -> bool:
+        return self.status not in ("error", "unavailable")
+
+    @property
+    def checked(self) -> bool:
         return self.status in ("ok", "failed")
 
     @property
-    def fails_the_run(self) -> bool:
-        return self.role == "subject" and self.status in ("failed", "error")
+    def blames_the_setup(self) -> bool:
+        """Whether the suite, the workload or the oracle broke, and not the variant."""
+        return self.status != "unavailable" and self.stage in ("suite", "workload", "oracle")
 
-    def record(self, metric: str, value: float) -> Metric:
-        self.metrics[metric] = Metric(value, UNITS[metric])
-        return self.metrics[metric]
+    @property
+    def fails_the_run(self) -> bool:
+        wrong = self.status in ("failed", "error") and not self.blames_the_setup
+        return self.role == "subject" and wrong
+
+    @property
+    def decisive_check(self) -> Check | None:
+        """The check that keeps the case from being `ok`."""
+        # Checks come in the order value, gradients, the rest; the first is nearest the cause.
+        failed = [check for check in self.checks if not check.passed]
+        unchecked = [c for c in self.checks if c.status == "unchecked" and not c.optional]
+        return next(iter([check for check in failed if check.gross] + failed + unchecked), None)
+
+    @property
+    def noise_floor(self) -> float:
+        return max((check.noise_floor for check in self.checks), default=0.0)
+
+    def record(self, metric: str, value: Reading | float) -> Reading:
+        reading = self.metrics[metric] = value if isinstance(value, Reading) else Reading(value)
+        reading.unit = METRICS[metric].unit
+        return reading
 
     def judge(self, checks: list[Check]) -> None:
-        """Take the error and the verdict from the checks."""
         self.checks = checks
-        self.record("error", case_error(checks))
-        self.record("bound_used", max(check.bound_used for check in checks))
-        if failed := [check for check in checks if not check.passed]:
-            # Checks come in the order value, gradients, the rest; the first is nearest the cause.
-            gross = [check for check in failed if check.gross]
-            self.status, self.reason = "failed", str((gross or failed)[0])
+        check = self.decisive_check
+        self.status, self.reason = (check.status, str(check)) if check else ("ok", "")
 
-    def abandon(self, error: BaseException, context: str = "") -> None:
-        if isinstance(error, Unavailable):
-            self.status, self.reason = "unavailable", str(error)
-        else:
-            self.status, self.reason = "error", context + describe(error)
+    def abandon(self, cause: BaseException | str, stage: Stage | None = None) -> None:
+        """End the case with an exception, or with what became of its worker."""
+        if isinstance(cause, Unavailable):
+            self.status, self.reason, self.stage = "unavailable", str(cause), None
+            return
+        if isinstance(cause, BaseException):
+            self.exception, self.location = type(cause).__name__, locate(cause) or None
+            cause = describe(cause)
+        self.status = "unchecked" if stage == "oracle" else "error"
+        self.stage, self.reason = stage, _BLAME.get(stage or "", "") + cause
 
 
-def case_error(checks: list[Check]) -> float:
-    """The largest error among the checks. A failed check with no measure counts as the worst."""
-    errors = [
-        check.bound_used if check.error is None else check.error
-        for check in checks
-        if check.error is not None or not check.passed
+def why_not_vouched(results: Iterable[Result], partly_run: Iterable[object] = ()) -> str:
+    """Why these results, in which no subject failed, are still no pass. Empty if they are one.
+
+    `partly_run` holds the (routine, variant) pairs that have further cases in other shards.
+    """
+    results, subjects = list(results), dict[object, list[Result]]()
+    for result in results:
+        if result.blames_the_setup:
+            place = f" (at {result.location})" if result.location else ""
+            return f"{result.setting} could not be checked: {result.reason}{place}"
+        if result.role == "subject":
+            subjects.setdefault((result.setting.routine, result.variant), []).append(result)
+    if not any(result.measurable for result in results):
+        return f"no case could be measured: {results[0].reason}"
+    elsewhere = set(partly_run) if any(result.checked for result in results) else set()
+    for name, (first, *others) in subjects.items():
+        if name not in elsewhere and not any(result.checked for result in (first, *others)):
+            return (
+                f"no case of {first.setting.routine}, {first.variant} was checked: {first.reason}"
+            )
+    return ""
+
+
+def encode(result: Result) -> dict[str, Any]:
+    case = {_STORED_NAMES.get(name, name): value for name, value in _plain(Result, result).items()}
+    case["metrics"] = {name: _plain(Reading, each) for name, each in result.metrics.items()}
+    case["checks"] = [
+        _plain(Check, check)
+        | {"status": check.status}
+        | ({"limit": vars(check.limit)} if check.limit else {})
+        for check in result.checks
     ]
-    return max(errors, default=0.0)
+    return {**vars(case.pop("setting")), **case}
 
 
-def noise_floor(checks: list[Check]) -> float:
-    return max((check.noise_floor for check in checks), default=0.0)
+def decode(case: dict[str, Any]) -> Result:
+    parts = {
+        "setting": build(Setting, case),
+        "status": case["status"],
+        "metrics": {name: build(Reading, each) for name, each in case["metrics"].items()},
+        "checks": [
+            build(Check, each | {"limit": each.get("limit") and build(Limit, each["limit"])})
+            for each in case["checks"]
+        ],
+    }
+    result: Result = build(
+        Result, case | parts | {n: case.get(o) for n, o in _STORED_NAMES.items()}
+    )
+    return result
+
+
+def build(record: Any, stored: dict[str, Any]) -> Any:
+    # Keys may be added without a new format version, so pass over the unknown ones.
+    return record(**{key.name: stored[key.name] for key in fields(record) if key.name in stored})
+
+
+def _plain(record: Any, value: object) -> dict[str, Any]:
+    items = ((key.name, getattr(value, key.name)) for key in fields(record))
+    return {name: item for name, item in items if item is not None and item is not False}

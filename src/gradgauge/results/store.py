@@ -1,131 +1,87 @@
-"""results.json, which docs/results.md describes."""
+"""results.json, which docs/results.md describes, and the merging of shards."""
 
 import json
-import os
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from gradgauge.cases import Setting
-from gradgauge.errors import UsageError, describe
-from gradgauge.grading.checks import Check
-from gradgauge.results.records import CaseResult, Metric
+from gradgauge.errors import UsageError
+from gradgauge.files import decoding, read_json
+from gradgauge.results.records import Result, decode, encode
 
 FORMAT, FORMAT_VERSION = "gradgauge-results", 1
 FILE_NAME = "results.json"
+# Beside a report: the search's saved cases, a run that is not complete, and a replayed case.
+SUBFOLDERS = CASES, PARTIAL, REPLAY = "cases", "partial", "replay"
 
 
 @dataclass
 class Run:
     environment: dict[str, Any]
-    results: list[CaseResult] = field(default_factory=list)
+    results: list[Result] = field(default_factory=list)
     # False until every selected case has been measured.
     complete: bool = False
     command: str = "run"
+    # The `shard`, the `devices`, and a `digest` of the selected cases and of the settings.
+    plan: dict[str, Any] = field(default_factory=dict)
+    # Digests of the user's files that were measured, so that `--resume` mixes no versions.
+    files: dict[str, str] = field(default_factory=dict)
+    shards: list[dict[str, Any]] = field(default_factory=list)  # Their environments, once merged.
+
+    def to_json(self, cases: Iterable[str] | None = None) -> str:
+        """`cases` may give the results' JSON, if that is at hand."""
+        head = {"format": FORMAT, "format_version": FORMAT_VERSION, **vars(self)}
+        del head["results"]
+        listed = ", ".join(map(case_json, self.results) if cases is None else cases)
+        return f'{json.dumps(head, allow_nan=False)[:-1]}, "cases": [{listed}]}}'
 
 
-def write_run(run: Run, path: Path) -> None:
-    document = {
-        "format": FORMAT,
-        "format_version": FORMAT_VERSION,
-        "command": run.command,
-        "complete": run.complete,
-        "environment": run.environment,
-        "cases": [encode_case(result) for result in run.results],
-    }
-    write_atomically(path, json.dumps(document, allow_nan=False))
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not JSON, or is cut short: {error}") from None
-
-
-def read_document(path: Path, kind: str, newest_version: int) -> dict[str, Any]:
-    """One of our JSON files, of this format and no newer than this version."""
-    return check_format(path, read_json(path), kind, newest_version)
-
-
-def check_format(path: Path, document: Any, kind: str, newest_version: int) -> dict[str, Any]:
-    if not isinstance(document, dict) or document.get("format") != kind:
-        raise UsageError(f"{path} is not a {kind.replace('-', ' ')} file")
-    if document.get("format_version") not in range(1, newest_version + 1):
-        raise UsageError(
-            f"{path} has format version {document.get('format_version')}, and this gradgauge "
-            f"reads up to {newest_version}. Upgrade gradgauge."
-        )
-    return document
+def case_json(result: Result) -> str:
+    return json.dumps(encode(result), allow_nan=False)
 
 
 def read_run(path: Path) -> Run:
-    return decode_run(path, read_document(path, FORMAT, FORMAT_VERSION))
+    return decode_run(path, read_json(path))
 
 
-def decode_run(path: Path, document: dict[str, Any]) -> Run:
-    try:
-        results = [decode_case(case) for case in document["cases"]]
-        command = document.get("command", "run")
-        return Run(dict(document["environment"]), results, document["complete"], command)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise UsageError(f"{path} is damaged: {describe(error)}") from None
+def decode_run(path: Path, stored: Any) -> Run:
+    with decoding(path, stored, FORMAT, FORMAT_VERSION) as document:
+        later = {
+            key: document[key] for key in ("command", "plan", "files", "shards") if key in stored
+        }
+        results = list(map(decode, document["cases"]))
+        return Run(dict(document["environment"]), results, document["complete"], **later)
 
 
-def claim_folder(folder: Path, names: Sequence[str], kind: str, version: int) -> None:
-    """Make sure that these files would replace only an earlier report. The first is its JSON."""
-    present = [name for name in names if (folder / name).exists()]
-    if present:
-        try:
-            read_document(folder / names[0], kind, version)
-        except UsageError as error:
-            raise UsageError(
-                f"will not replace {folder / present[0]}: {error}. Choose another --out."
-            ) from None
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot make the folder {folder}: {error.strerror}") from None
+def merge_runs(parts: dict[Path, Run]) -> Run:
+    """Refuses a missing or unfinished shard, and a case that was measured twice."""
+    runs = list(parts.values())
+    for folder, run in parts.items():
+        if not run.complete:
+            raise UsageError(f"the run in {folder} was interrupted. Finish it with --resume.")
+    if len({(run.command, run.environment.get("commit")) for run in runs}) > 1:
+        raise UsageError("these results are not of the same command and commit")
+    require_every_shard(run.plan for run in runs if run.plan)
+    whole = Run(runs[0].environment, complete=True, command=runs[0].command)
+    results: dict[object, Result] = {}
+    for run in (run for index, run in enumerate(runs) if run not in runs[:index]):
+        for result in run.results:
+            if result.key in results:
+                name = f"{result.setting}, {result.variant}"
+                raise UsageError(f"{name} was measured twice; the shards overlap")
+            results[result.key] = replace(result, shard=len(whole.shards) + (result.shard or 0))
+        whole.shards += run.shards or [run.environment]
+    whole.results = sorted(results.values(), key=lambda result: str(result.setting))
+    return whole
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """Whenever the process ends, the file holds either its old text or the whole new one."""
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        unfinished.write_text(text, encoding="utf-8", errors="replace", newline="")
-        unfinished.replace(path)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        unfinished.unlink(missing_ok=True)
-
-
-def encode_case(result: CaseResult) -> dict[str, Any]:
-    case = asdict(result, dict_factory=lambda items: {k: v for k, v in items if v is not None})
-    return {**case.pop("setting"), **case}
-
-
-def decode_case(case: dict[str, Any]) -> CaseResult:
-    return CaseResult(
-        _build(Setting, case),
-        case["variant"],
-        case["role"],
-        case["status"],
-        case["reason"],
-        {name: _build(Metric, metric) for name, metric in case["metrics"].items()},
-        [_build(Check, check) for check in case["checks"]],
-        case.get("seed", 0),
-        case.get("specimen"),
-        case.get("imported"),
-        case.get("fallbacks"),
-        case.get("flags"),
-        case.get("inputs"),
-    )
-
-
-def _build(record: Any, stored: dict[str, Any]) -> Any:
-    # Keys may be added without a new format version, so pass over the unknown ones.
-    return record(**{key.name: stored[key.name] for key in fields(record) if key.name in stored})
+def require_every_shard(plans: Iterable[dict[str, Any]]) -> None:
+    seen = defaultdict(set)
+    for plan in plans:
+        index, count = map(int, plan["shard"].split("/"))
+        seen[", ".join(plan["devices"]), plan.get("digest"), count].add(index)
+    for (devices, _, count), indices in seen.items():
+        if missing := set(range(1, count + 1)) - indices:
+            raise UsageError(f"shard {min(missing)}/{count} on {devices} is missing")

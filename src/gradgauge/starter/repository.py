@@ -1,12 +1,11 @@
 """What `init` needs to know of the user's repository, and of this copy of gradgauge."""
 
 import json
-import tomllib
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
+from gradgauge.declarations.project import read_pyproject
 from gradgauge.errors import UsageError
 from gradgauge.gate.trees import packages_in
 from gradgauge.git import GitError, git
@@ -35,7 +34,8 @@ def examine(root: Path, package: str | None) -> Repository:
         top = Path(git(root, "rev-parse", "--show-toplevel"))
     except GitError:
         raise UsageError(f"{root} is not in a git repository; run `git init` first") from None
-    settings = _pyproject(root)
+    file = root / "pyproject.toml"
+    settings = read_pyproject(file) if file.exists() else {}
     ours, tools = settings.get("tool", {}).get("gradgauge"), settings.get("tool", {})
     source = (ours or {}).get("source") or ("src" if packages_in(root / "src") else ".")
     free = (name for name in _SUITE_NAMES if not (root / name).exists())
@@ -84,11 +84,3 @@ def own_origin() -> str:
     if control := found.get("vcs_info"):
         url = f"{control['vcs']}+{url}@{control['commit_id']}"
     return url + (f"#subdirectory={found['subdirectory']}" if "subdirectory" in found else "")
-
-
-def _pyproject(root: Path) -> dict[str, Any]:
-    path = root / "pyproject.toml"
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig")) if path.exists() else {}
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read {path}: {error}") from None

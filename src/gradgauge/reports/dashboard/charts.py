@@ -8,17 +8,15 @@ from typing import Any
 
 import pandas as pd
 
-from gradgauge.reports import figures
-from gradgauge.reports.accuracy_charts import drift_chart, regime_chart
+from gradgauge.metrics.definitions import label
+from gradgauge.reports.accuracy_charts import drift_chart, drift_curves, regime_chart
 from gradgauge.reports.dashboard import snapshot_charts
 from gradgauge.reports.dashboard.folder import SiteFolder
 from gradgauge.reports.dashboard.history import History, Key
 from gradgauge.reports.dashboard.history_chart import HistoryCanvas
+from gradgauge.reports.device_comparison import DeviceComparison
 from gradgauge.reports.files import to_csv
-from gradgauge.reports.sides import Pairing
-from gradgauge.results.records import CaseResult
-from gradgauge.results.rows import origin_of
-from gradgauge.results.store import Run
+from gradgauge.results.tables import Tables
 
 SECTIONS = (
     "Across commits",
@@ -28,31 +26,10 @@ SECTIONS = (
     "Error by regime and dtype",
     "Drift over a long run",
 )
-_HISTORY_COLUMNS = [
-    "commit",
-    "dirty",
-    "variant",
-    "value",
-    "low",
-    "high",
-    "unit",
-    "status",
-    "reason",
-    "version",
-]
-_CASE_COLUMNS = [
-    "workload",
-    "options",
-    "elements",
-    "variant",
-    "time",
-    "low",
-    "high",
-    "error",
-    "bandwidth_share",
-    "status",
-]
+_HISTORY_COLUMNS = "commit dirty variant value low high unit status reason version"
+_CASE_COLUMNS = "workload options elements variant time low high error bandwidth_share status"
 _MOST_BARS = 150
+_REGIME = {"workload": "regime"}
 
 
 @dataclass(frozen=True)
@@ -93,24 +70,14 @@ class Gallery:
     def add_history(self, history: History) -> None:
         key, variants = history.key, list(dict.fromkeys(each.variant for each in history.series))
         labels = SECTIONS[0], key.routine, key.device, key.dtype
-        title = f"{key.case}: {figures.metric_name(key.metric, key.unit)}"
+        title = f"{key.case}: {label(key.metric, key.unit)}"
         origin = f"{key.source} {key.flags} on {key.machine}; {key.environment}"
-        svg, data = self._canvas.draw(history), history.rows[_HISTORY_COLUMNS]
+        svg, data = self._canvas.draw(history), history.rows[_HISTORY_COLUMNS.split()]
         self._add(history_name(key), svg, data, labels, title, origin, variants)
 
     def add_snapshots(self, cases: pd.DataFrame) -> None:
         cases = cases[(cases.time > 0) & (cases.dtype != "")]
-        place = [
-            "routine",
-            "device",
-            "dtype",
-            "threads",
-            "source",
-            "machine",
-            "commit",
-            "environment",
-            "flags",
-        ]
+        place = "routine device dtype threads source machine commit environment flags".split()  # noqa: SIM905
         for key, rows in cases.groupby(place, sort=False):
             routine, device, dtype, threads, source, machine, commit, environment, flags = map(
                 str, key
@@ -124,46 +91,46 @@ class Gallery:
                     list(chosen.variant.unique()),
                 )
                 self._add(
-                    name, draw(chosen), chosen[_CASE_COLUMNS], labels, heading, origin, variants
+                    name,
+                    draw(chosen),
+                    chosen[_CASE_COLUMNS.split()],
+                    labels,
+                    heading,
+                    origin,
+                    variants,
                 )
 
-    def add_verifications(self, runs: list[Run], latest: pd.DataFrame) -> None:
-        wanted = set(latest[["machine", "date", "device"]].itertuples(index=False))
-        found: dict[tuple[str, str, str, str], list[CaseResult]] = {}
-        for run in (run for run in runs if run.command == "verify"):
-            origin = origin_of(run)
-            for result in run.results:
-                if (origin.machine, origin.date, result.setting.device) in wanted:
-                    key = (
-                        result.setting.routine,
-                        result.setting.device,
-                        origin.machine,
-                        origin.commit,
-                    )
-                    found.setdefault(key, []).append(result)
-        for key, results in found.items():
-            routine, device, machine, commit = key
+    def add_verifications(self, latest: Tables) -> None:
+        verified = latest.metrics[latest.metrics.source == "verify"]
+        for key, rows in verified.groupby(["routine", "device", "machine", "commit"], sort=False):
+            (routine, device, machine, commit), tables = map(str, key), latest.where(rows)
             source = f"verify on {machine} at {commit[:8]}"
-            if svg := regime_chart(results):
+            if svg := regime_chart(tables.cases):
+                data = tables.cases[["workload", "dtype", "variant", "seed", "error", "status"]]
                 labels = SECTIONS[4], routine, device, ""
-                self._add(slug(*key), svg, _errors(results), labels, device, source, [])
-            for dtype in dict.fromkeys(result.setting.dtype for result in results):
-                if svg := drift_chart(results, dtype):
-                    labels, data = (SECTIONS[5], routine, device, dtype), _curves(results, dtype)
+                self._add(slug(*key), svg, data.rename(columns=_REGIME), labels, device, source, [])
+            for dtype in rows.dtype.unique():
+                if svg := drift_chart(tables, dtype):
+                    labels, title = (SECTIONS[5], routine, device, dtype), f"{dtype}, {device}"
                     self._add(
-                        slug(*key, dtype), svg, data, labels, f"{dtype}, {device}", source, []
+                        slug(*key, dtype), svg, _curves(tables, dtype), labels, title, source, []
                     )
 
-    def add_pairing(self, pairing: Pairing) -> Chart | None:
-        rows = pairing.rows[pairing.rows.best & (pairing.rows.speed > 0)].head(_MOST_BARS)
+    def add_comparison(self, comparison: DeviceComparison) -> Chart | None:
+        rows = comparison.rows[comparison.rows.best & (comparison.rows.speed > 0)].head(_MOST_BARS)
         if not len(rows):
             return None
         name, svg = (
-            slug(pairing.first, pairing.second, rows.machine_a.iloc[0], rows.environment_a.iloc[0]),
+            slug(
+                comparison.first,
+                comparison.second,
+                rows.machine_a.iloc[0],
+                rows.environment_a.iloc[0],
+            ),
             snapshot_charts.speed_ratios(rows),
         )
         title, variants = "Speed of the second side, over all cases", list(rows.variant_b.unique())
-        self._add(name, svg, pairing.rows, ("", "", "", ""), title, "", variants)
+        self._add(name, svg, comparison.rows, ("", "", "", ""), title, "", variants)
         return self.charts.pop()
 
     def _add(
@@ -192,22 +159,7 @@ def _snapshots(rows: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFrame, Any
         yield SECTIONS[3], "", streaming, snapshot_charts.bandwidth_shares
 
 
-def _errors(results: list[CaseResult]) -> pd.DataFrame:
-    rows = [
-        (r.setting.workload, r.setting.dtype, r.variant, r.seed, error and error.value, r.status)
-        for r in results
-        for error in [r.metrics.get("error")]
-    ]
-    return pd.DataFrame(rows, columns=["regime", "dtype", "variant", "seed", "error", "status"])
-
-
-def _curves(results: list[CaseResult], dtype: str) -> pd.DataFrame:
-    rows = [
-        (result.setting.workload, result.variant, result.seed, *point, check.first_not_finite)
-        for result in results
-        for check in result.checks
-        for point in (check.curve or () if result.setting.dtype == dtype else ())
-    ]
-    return pd.DataFrame(
-        rows, columns=["regime", "variant", "seed", "step", "drift", "first_not_finite"]
-    )
+def _curves(tables: Tables, dtype: str) -> pd.DataFrame:
+    points = drift_curves(tables, dtype).explode("curve").rename(columns=_REGIME)
+    points = points.assign(step=points.curve.str[0], drift=points.curve.str[1])
+    return points[["regime", "variant", "seed", "step", "drift", "first_not_finite"]]

@@ -9,15 +9,15 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from gradgauge.accuracy.checks import WORST
 from gradgauge.declarations.project import Project
 from gradgauge.errors import UsageError
-from gradgauge.grading.checks import WORST
-from gradgauge.reports import figures
+from gradgauge.metrics.definitions import METRICS, in_unit
 from gradgauge.reports.dashboard.revisions import Revision
 from gradgauge.reports.dashboard.steps import Step, noisy_steps
 
 MOST_CHARTS = 3000
-_EXACT = ("peak_memory", "state_memory", "error", "operations", "host_syncs")
+_EXACT = [name for name, metric in METRICS.items() if metric.ceiling]
 _METRICS = ("time", *_EXACT, "process_memory", "object_memory", "tracked")
 _PLACE = ["source", "machine", "environment"]
 
@@ -73,7 +73,7 @@ class Change:
 
     @property
     def levels(self) -> str:
-        return " → ".join(figures.in_unit(level, self.key.unit) for level in self.step[1:])
+        return " → ".join(in_unit(level, self.key.unit) for level in self.step[1:])
 
     @property
     def command(self) -> str:
@@ -186,13 +186,10 @@ def _changes(
 ) -> Iterator[Change]:
     key, at = history.key, np.flatnonzero(np.isfinite(values))
     known = values[at]
-    if key.metric in _EXACT:
+    if key.metric in METRICS and (ceiling := METRICS[key.metric].ceiling):
         limits, before, after = project.thresholds_for(key.routine), known[:-1], known[1:]
         low, high = np.minimum(before, after), np.maximum(before, after)
-        if key.metric == "error":
-            moved = high > limits.error * np.fmax(low, floors[at][1:])
-        else:
-            moved = high - low > limits.allowed_rise(key.metric, low)  # type: ignore[arg-type]
+        moved = high > ceiling(limits, np.fmax(low, floors[at][1:]))
         steps = [Step(i + 1, before[i], after[i]) for i in np.flatnonzero(moved).tolist()]
     else:
         at = at[known > 0]
@@ -204,12 +201,12 @@ def _changes(
 
 
 def _undone(steps: list[Step]) -> Iterator[bool]:
-    """For each step: whether the series has gone back since, or it only mends an earlier rise."""
-    mended: list[float] = []
+    """For each step: whether the series has gone back since, or it only fixes an earlier rise."""
+    fixed: list[float] = []
     for index, step in enumerate(steps):
         halfway, rise = (step.before + step.after) / 2, step.after > step.before
         reverted = any((later.after > halfway) != rise for later in steps[index + 1 :])
         near = abs(step.after - step.before) / 4
-        yield reverted or (not rise and any(abs(step.after - level) < near for level in mended))
+        yield reverted or (not rise and any(abs(step.after - level) < near for level in fixed))
         if reverted and rise:
-            mended.append(step.before)
+            fixed.append(step.before)

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from gradgauge.reports import figures
+from gradgauge.metrics.definitions import in_unit, label
 from gradgauge.reports.dashboard.history import History, Series
 from gradgauge.reports.style import colour, to_svg
 
@@ -40,9 +40,9 @@ class HistoryCanvas:
         self._scale(values)
         floor = -np.inf if (values < 0).any() else 0
         axes.yaxis.set_major_formatter(
-            FuncFormatter(lambda y, _: figures.in_unit(y, key.unit) if y >= floor else "")
+            FuncFormatter(lambda y, _: in_unit(y, key.unit) if y >= floor else "")
         )
-        axes.set_ylabel(figures.metric_name(key.metric, key.unit))
+        axes.set_ylabel(label(key.metric, key.unit))
 
         seen = set()
         for series in history.series:

@@ -6,23 +6,14 @@ from typing import Any
 
 import pandas as pd
 
-from gradgauge.reports import figures
+from gradgauge.metrics import figures
+from gradgauge.metrics.definitions import label
 from gradgauge.reports.dashboard.history import Change
 from gradgauge.reports.dashboard.revisions import Revision
 from gradgauge.reports.markdown import literal
+from gradgauge.results.tables import JOB, PLACE
 
-_CASE = [
-    "source",
-    "machine",
-    "routine",
-    "workload",
-    "dtype",
-    "device",
-    "threads",
-    "environment",
-    "flags",
-    "variant",
-]
+_CASE = [*JOB, *PLACE, "flags", "variant"]
 _MOST_IN_MARKDOWN = 20
 
 
@@ -44,6 +35,7 @@ class Overview:
     improvements: list[Change]
     undone: list[Change]
     standings: list[dict[Any, Any]]
+    unchecked: int  # Cases of subjects.
 
     @property
     def headline(self) -> str:
@@ -52,10 +44,11 @@ class Overview:
             ("failed check", "regression", "improvement"),
             strict=True,
         )
-        return (
-            ", ".join(f"{n or 'no'} {what}{'s' * (n != 1)}" for n, what in counts).capitalize()
-            + "."
+        parts = [f"{n or 'no'} {what}{'s' * (n != 1)}" for n, what in counts]
+        parts += [f"{self.unchecked} unchecked case{'s' * (self.unchecked > 1)}"] * bool(
+            self.unchecked
         )
+        return ", ".join(parts).capitalize() + "."
 
 
 def overview(
@@ -72,6 +65,7 @@ def overview(
         [change for change in reversed(ours) if change.factor < 1 and not change.undone],
         [change for change in ours if change.undone],
         _standings(cases),
+        latest.case_id[(latest.role == "subject") & (latest.status == "unchecked")].nunique(),
     )
 
 
@@ -137,7 +131,7 @@ def by_routine(standings: list[dict[Any, Any]]) -> dict[tuple[str, str, str], li
 def markdown(found: Overview, problems: list[str]) -> str:
     def of_change(change: Change) -> str:
         key, after = change.key, change.after
-        metric = figures.metric_name(key.metric, key.unit)
+        metric = label(key.metric, key.unit)
         text = literal(
             f"{key.routine} {key.case} {change.variant}: {metric} "
             f"{change.levels} at {after.label} {after.subject} ({key.machine})"

@@ -5,24 +5,31 @@ from pathlib import Path
 from urllib.parse import quote
 
 from gradgauge.declarations.project import Project
-from gradgauge.reports import figures, sides
+from gradgauge.metrics import figures
+from gradgauge.metrics.definitions import label
 from gradgauge.reports.dashboard import charts, overview
 from gradgauge.reports.dashboard.folder import SiteFolder
 from gradgauge.reports.dashboard.history import Change, histories
 from gradgauge.reports.dashboard.revisions import at_latest, in_order
+from gradgauge.reports.device_comparison import compare_devices
 from gradgauge.reports.files import templates
 from gradgauge.reports.style import chart_style, colour
-from gradgauge.results.table import Collection
+from gradgauge.results.tables import Tables
 
 
 def build_site(
-    found: Collection, folder: SiteFolder, project: Project, near: list[Path], asv_site: Path | None
+    tables: Tables,
+    problems: list[str],
+    folder: SiteFolder,
+    project: Project,
+    near: list[Path],
+    asv_site: Path | None,
 ) -> overview.Overview:
     """`near` are the folders in which to look for the git repository."""
-    table, revisions = in_order(found.table, near)
+    table, revisions = in_order(tables.metrics, near)
     latest = at_latest(table)
-    cases = sides.by_case(latest[latest.source != "verify"])
-    pairings = sides.pairings(latest, found.runs)
+    cases = tables.where(latest[latest.source != "verify"]).cases
+    comparisons = compare_devices(tables.where(latest))
     changes: list[Change] = []
     with chart_style():
         gallery = charts.Gallery(folder)
@@ -30,8 +37,10 @@ def build_site(
             gallery.add_history(history)
             changes += history.changes
         gallery.add_snapshots(cases)
-        gallery.add_verifications(found.runs, latest)
-        pairing_charts = {pairing: gallery.add_pairing(pairing) for pairing in pairings}
+        gallery.add_verifications(tables.where(latest))
+        comparison_charts = {
+            comparison: gallery.add_comparison(comparison) for comparison in comparisons
+        }
     summary = overview.overview(table, latest, cases, changes, revisions)
 
     environment = templates()
@@ -45,7 +54,7 @@ def build_site(
         asv_site=asv_site
         and quote(Path(os.path.relpath(asv_site, folder.path), "index.html").as_posix()),
         history_name=charts.history_name,
-        figures=figures,
+        label=label,
         colour=colour,
     )
 
@@ -66,9 +75,8 @@ def build_site(
     write(
         "devices.html",
         "devices",
-        pairings=pairings,
-        charts=pairing_charts,
-        sides=sides,
+        comparisons=comparisons,
+        charts=comparison_charts,
         places=places,
     )
     write(
@@ -76,9 +84,9 @@ def build_site(
         "overview",
         overview=summary,
         standings=overview.by_routine(summary.standings),
-        problems=found.problems,
+        problems=problems,
         revisions=revisions,
     )
-    folder.write("summary.md", overview.markdown(summary, found.problems))
+    folder.write("summary.md", overview.markdown(summary, problems))
     folder.remove_outdated()
     return summary

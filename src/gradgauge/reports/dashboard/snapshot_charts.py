@@ -1,4 +1,4 @@
-"""Charts of one revision. Each takes cases, as `sides.by_case` gives them."""
+"""Charts of one revision. Each takes cases, as `Tables.cases` gives them."""
 
 import itertools
 from typing import Any
@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator, PercentFormatter
 
-from gradgauge.grading.checks import WORST
-from gradgauge.reports import figures
+from gradgauge.accuracy.checks import WORST
+from gradgauge.metrics import figures
 from gradgauge.reports.style import colour, to_svg
 
 _SIZE = (4.8, 3.0)
@@ -72,7 +72,7 @@ def bandwidth_shares(cases: pd.DataFrame) -> str:
 
 
 def speed_ratios(rows: pd.DataFrame) -> str:
-    """Of a pairing's rows."""
+    """Of a device comparison's rows."""
     figure, axes = _start(height=0.8 + 0.19 * len(rows))
     places, shades = range(len(rows)), [colour(variant) for variant in rows.variant_b]
     axes.hlines(places, rows.low_a / rows.high_b, rows.high_a / rows.low_b, colors=shades)

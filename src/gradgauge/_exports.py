@@ -1,0 +1,29 @@
+"""Where the names that `gradgauge` exports are defined."""
+
+from gradgauge.accuracy.checks import Check as Check
+from gradgauge.accuracy.checks import Limit as Limit
+from gradgauge.accuracy.comparison import grade as grade
+from gradgauge.accuracy.tolerances import Bound as Bound
+from gradgauge.api import assert_accurate as assert_accurate
+from gradgauge.api import function_routine as function_routine
+from gradgauge.api import measure as measure
+from gradgauge.api import optimizer_routine as optimizer_routine
+from gradgauge.declarations import invariants as invariants
+from gradgauge.declarations import models as models
+from gradgauge.declarations import regimes as regimes
+from gradgauge.declarations.cache import cached as cached
+from gradgauge.declarations.hard import HardInputs as HardInputs
+from gradgauge.declarations.histories import hard_histories as hard_histories
+from gradgauge.declarations.invariants import Probe as Probe
+from gradgauge.declarations.oracle import stepwise as stepwise
+from gradgauge.declarations.routine import Evaluation as Evaluation
+from gradgauge.declarations.routine import FunctionRoutine as FunctionRoutine
+from gradgauge.declarations.routine import OptimizerRoutine as OptimizerRoutine
+from gradgauge.declarations.routine import SamplerRoutine as SamplerRoutine
+from gradgauge.declarations.variant import Variant as Variant
+from gradgauge.declarations.workload import Workload as Workload
+from gradgauge.errors import Unavailable as Unavailable
+from gradgauge.errors import UsageError as UsageError
+from gradgauge.inputs.call import Call as Call
+from gradgauge.inputs.call import Inputs as Inputs
+from gradgauge.results.loading import load as load

@@ -1,0 +1,138 @@
+"""The outcome of comparing one quantity with what it should be."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Literal
+
+# Stands for a NaN or infinite error. Strict JSON has neither; asv skips NaN and hangs on infinity.
+WORST = 1e30
+# A result that is off by this share is wrong in any dtype. A check must be able to tell.
+PLAINLY_WRONG = 0.25
+TOO_WIDE = f"the tolerance is so wide that a result {PLAINLY_WRONG:.0%} off would pass"
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The error that a check allows. A failure is reported as "limit: VALUE, which is ORIGIN".
+
+    >>> recall = Limit("element", 0.02, "the shortfall allowed against the exact filter")
+    """
+
+    kind: Literal["element", "norm", "baseline", "sensitivity", "statistical"]
+    value: float
+    origin: str
+
+
+@dataclass(frozen=True)
+class Check:
+    """The outcome of comparing one quantity with what it should be.
+
+    `grade` makes one from two tensors. A judge or an invariant can also make its own.
+
+    Args:
+        quantity: What was compared, such as "value" or "gradient of x".
+        bound_used: The error as a share of its limit. The check fails above 1.
+        detail: The worst element, its value and the right value.
+        error: The relative L2 error, or another distance from the oracle's answer.
+        noise_floor: Errors below this are rounding or chance, and do not differ from each other.
+        largest_error: The largest absolute error.
+        ulps: The largest error in units in the last place.
+        msprobe: The largest relative, mean relative and root mean square error.
+        curve: An optimizer's error at chosen steps.
+        first_not_finite: The step at which an optimizer first gave NaN or infinity.
+        limit: The limit that was applied.
+        wrong_answer_used: The share of the limit that a plainly wrong answer would take.
+        skipped: The reason, if nothing was compared.
+        remark: What else the reader should know, such as how many values are NaN.
+        optional: Whether a case can be `ok` although this check is unchecked.
+
+    >>> Check("recall", 2.0, "is 0.90, should be 0.94").status
+    'failed'
+    >>> Check.that("order", holds=True, otherwise="is not ascending").status
+    'ok'
+    """
+
+    quantity: str
+    bound_used: float
+    detail: str = ""
+    error: float | None = None
+    noise_floor: float = 0.0
+    largest_error: float | None = None
+    ulps: float | None = None
+    msprobe: Sequence[float] | None = None
+    curve: Sequence[tuple[int, float]] | None = None
+    first_not_finite: int | None = None
+    _: KW_ONLY
+    limit: Limit | None = None
+    wrong_answer_used: float | None = None
+    skipped: str | None = None
+    remark: str | None = None
+    optional: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("bound_used", "error", "largest_error", "ulps", "wrong_answer_used"):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, capped(value))
+        if self.msprobe is not None:
+            object.__setattr__(self, "msprobe", list(map(capped, self.msprobe)))
+
+    @classmethod
+    def that(cls, quantity: str, holds: bool, otherwise: str) -> "Check":
+        """A check without degrees. If it does not hold, `otherwise` says what is wrong."""
+        return cls(quantity, 0.0) if holds else cls(quantity, WORST, otherwise)
+
+    @classmethod
+    def unchecked(cls, quantity: str, reason: str) -> "Check":
+        """Records that the quantity could not be compared, and why."""
+        return cls(quantity, 0.0, skipped=reason)
+
+    def without_errors(self) -> "Check":
+        """The verdict alone, for a comparison that should not count as the case's `error`."""
+        return replace(self, error=None, noise_floor=0, largest_error=None, ulps=None, msprobe=None)
+
+    @property
+    def status(self) -> Literal["ok", "failed", "unchecked"]:
+        """`unchecked` if nothing was compared, or if a plainly wrong answer would pass too."""
+        return "failed" if not self.passed else "unchecked" if self.why_unchecked else "ok"
+
+    @property
+    def why_unchecked(self) -> str:
+        """Empty if the check can tell a right answer from a wrong one."""
+        wide = self.wrong_answer_used is not None and self.wrong_answer_used <= 1
+        return self.skipped or TOO_WIDE * wide
+
+    @property
+    def passed(self) -> bool:
+        """Whether it found no fault. `status` also tells whether it could have found one."""
+        return self.bound_used <= 1
+
+    @property
+    def gross(self) -> bool:
+        """Not inexact but wrong: far beyond the bound, and if measured, off by half or more."""
+        return self.bound_used >= 1e3 and (
+            self.error is None or self.error >= 0.5 or self.bound_used == WORST
+        )
+
+    def __str__(self) -> str:
+        if self.status == "unchecked":
+            return f"{self.quantity}: {self.why_unchecked}"
+        excess = f" ({self.bound_used:.3g}x the bound)" if self.bound_used < WORST else ""
+        return f"{self.quantity}: {self.detail}{excess}"
+
+
+def capped(value: float) -> float:
+    return WORST if math.isnan(value) else min(float(value), WORST)
+
+
+def worst(checks: Iterable[Check]) -> Check:
+    """Among checks of one quantity: a failure, else one that vouches, nearest to its limit."""
+    ranks = {"unchecked": 0, "ok": 1, "failed": 2}
+    return max(checks, key=lambda check: (ranks[check.status], check.bound_used, check.error or 0))
+
+
+def worst_of_each(checks: Iterable[Check]) -> list[Check]:
+    by_quantity: dict[str, list[Check]] = {}
+    for check in checks:
+        by_quantity.setdefault(check.quantity, []).append(check)
+    return [worst(group) for group in by_quantity.values()]

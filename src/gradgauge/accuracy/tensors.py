@@ -1,0 +1,60 @@
+"""Norms, distances and equality of tensors that may be huge, tiny or not finite."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from gradgauge.torch_internals import leaves
+
+_BLOCK_ELEMENTS = 1 << 16
+
+
+def in_blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Views of the same rows of each. Temporaries of a large tensor would cost page faults."""
+    first = tensors[0]
+    if first.numel() <= _BLOCK_ELEMENTS:
+        return iter([tensors])
+    rows = max(_BLOCK_ELEMENTS * len(first) // first.numel(), 1)
+    return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+
+
+def l2(values: Tensor) -> float:
+    """The L2 norm, also of values whose squares leave the range."""
+    norm = float(torch.linalg.vector_norm(values))
+    if 1e-140 < norm < math.inf or not values.numel():
+        return norm
+    peak = float(values.abs().max())
+    return peak * float(torch.linalg.vector_norm(values / peak)) if 0 < peak < math.inf else peak
+
+
+def finite_l2(values: Tensor) -> float:
+    """The L2 norm of the elements that are finite."""
+    norm = l2(values)
+    return norm if math.isfinite(norm) else l2(values.nan_to_num(0, 0, 0))
+
+
+def ratio(part: float, whole: float) -> float:
+    if part == 0:
+        return 0.0
+    return part / whole if whole else math.inf
+
+
+def all_finite(tree: object) -> bool:
+    return all(bool(leaf.isfinite().all()) for leaf in leaves(tree) if isinstance(leaf, Tensor))
+
+
+def identical(first: object, second: object) -> bool:
+    """Whether two pytrees hold the same values. NaN equals NaN."""
+    left, right = leaves(first), leaves(second)
+    return len(left) == len(right) and all(map(_same_leaf, left, right))
+
+
+def _same_leaf(first: object, second: object) -> bool:
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        return type(first) is type(second) and first == second
+    first, second = first.detach().cpu(), second.detach().cpu()
+    return first.shape == second.shape and bool(
+        ((first == second) | (first.isnan() & second.isnan())).all()
+    )

@@ -1,1 +1,0 @@
-"""Routines that need no declaration: any optimizer, any function, and inputs from a file."""

@@ -1,0 +1,207 @@
+"""The commands' options and help. Each imports its work when it runs, so that help is quick."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from gradgauge.cli.options import (
+    Budget,
+    Out,
+    Quick,
+    Resume,
+    Selection,
+    Shard,
+    Timeout,
+    with_selection,
+)
+
+_TIMEOUT = 300.0
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _work(module: str, *, workers: bool = True) -> Any:
+    if workers:  # Their server then imports torch while this process does.
+        import_module("gradgauge.execution.server").worker_context()
+    return import_module(f"gradgauge.cli.{module}")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"gradgauge {import_module('importlib.metadata').version('gradgauge')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _gradgauge(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Speed, memory and numerical accuracy of PyTorch optimizers and gradient routines.
+
+    The exit status is 0 if all is well, 1 if the code under test is wrong or has regressed, and 2
+    if gradgauge could not tell.
+    """
+
+
+@app.command()
+@with_selection
+def run(
+    selection: Selection,
+    quick: Quick = False,
+    out: Out = Path("reports/latest"),
+    resume: Resume = False,
+    shard: Shard = None,
+    timeout: Timeout = _TIMEOUT,
+) -> None:
+    """Measure time, memory and error, and write a report."""
+    _work("measuring").run(**locals())
+
+
+@app.command()
+@with_selection
+def verify(
+    selection: Selection,
+    seed: Annotated[
+        list[int] | None,
+        Option(min=0, max=2**32, help="The seed of the inputs, 0 by default. Repeatable."),
+    ] = None,
+    search: Annotated[
+        float | None,
+        Option(
+            min=1,
+            metavar="SECONDS",
+            help="Search this long for the worst small inputs, and save them. It takes the code "
+            "under test in float32, unless filters say otherwise.",
+        ),
+    ] = None,
+    case: Annotated[Path | None, Option(help="Replay a case that --search saved.")] = None,
+    fail_fast: Annotated[
+        bool, Option("--fail-fast", help="Stop at the first failure of the code under test.")
+    ] = False,
+    jobs: Annotated[
+        int | None,
+        Option(
+            "--jobs", "-j", min=1,
+            help="How many workers to run at once. The default is one for each core, or one in "
+            "all where a card is used.",
+        ),
+    ] = None,
+    out: Out = Path("reports/verify"),
+    resume: Resume = False,
+    shard: Shard = None,
+    timeout: Timeout = _TIMEOUT,
+) -> None:  # fmt: skip
+    """Check accuracy on ordinary and hard inputs."""
+    _work("measuring").verify(**locals())
+
+
+@app.command()
+@with_selection
+def compare(
+    selection: Selection,
+    base: Annotated[str, Argument(help="The commit to compare with.")],
+    head: Annotated[
+        str | None, Argument(help="The commit to judge. By default, the working tree.")
+    ] = None,
+    budget: Budget = None,
+    out: Out = Path("reports/compare"),
+    shard: Shard = None,
+    timeout: Timeout = _TIMEOUT,
+) -> None:
+    """Compare the time, memory and error of two versions, and exit 1 on a regression."""
+    _work("gate").compare(**locals())
+
+
+@app.command()
+@with_selection
+def bisect(
+    selection: Selection,
+    good: Annotated[str, Argument(help="A commit without the regression.")],
+    bad: Annotated[str, Argument(help="A later commit with it.")],
+    budget: Budget = None,
+    timeout: Timeout = _TIMEOUT,
+) -> None:
+    """Find the commit behind each regression, and exit 1 if there is one."""
+    _work("gate").bisect(**locals())
+
+
+@app.command()
+@with_selection
+def calibrate(
+    selection: Selection,
+    seconds: Annotated[
+        float, Option(min=0, help="How long to repeat the comparison. It runs at least once.")
+    ] = 300,
+    budget: Budget = None,
+    timeout: Timeout = _TIMEOUT,
+) -> None:
+    """Measure this machine's false alarms, and the smallest slowdown that it can see."""
+    _work("gate").calibrate(**locals())
+
+
+@app.command()
+def report(
+    paths: Annotated[
+        list[Path],
+        Argument(help="Files or folders with results of gradgauge, asv or pytest-benchmark."),
+    ],
+    out: Annotated[
+        Path, Option(help="A new folder for the site, or that of an earlier site.")
+    ] = Path("reports/dashboard"),
+    asv_site: Annotated[
+        Path | None,
+        Option(help="The folder of asv's own site, to link to. One beside the results is found."),
+    ] = None,
+) -> None:
+    """Build the dashboard. If a file cannot be read, report the rest and exit 2."""
+    _work("report", workers=False).report(**locals())
+
+
+@app.command()
+def merge(
+    folders: Annotated[
+        list[Path], Argument(help="The shards' folders, all from run, verify, compare or asv.")
+    ],
+    out: Annotated[Path, Option(help="The folder for the whole. asv results in it are kept.")],
+) -> None:
+    """Join the shards of a job, and exit as that job would have."""
+    _work("merge", workers=False).merge(**locals())
+
+
+@app.command("list")
+@with_selection
+def list_cases(
+    selection: Selection,
+    quick: Quick = False,
+    hard: Annotated[bool, Option("--hard", help="Show the cases of verify instead.")] = False,
+) -> None:
+    """Show the cases that run would measure."""
+    _work("listing", workers=False).list_cases(**locals())
+
+
+@app.command()
+def devices() -> None:
+    """Show the devices, and for a missing one the cause and the remedy."""
+    _work("devices").list_devices()
+
+
+@app.command()
+def init(
+    package: Annotated[
+        str | None, Option(help="The package to measure, if gradgauge does not find it.")
+    ] = None,
+    origin: Annotated[
+        str | None,
+        Option(
+            "--from",
+            metavar="URL",
+            help="Where asv and CI install gradgauge from. By default, where this copy came from.",
+        ),
+    ] = None,
+) -> None:
+    """Set up a suite, asv, pytest-benchmark and CI in this git repository. No file is replaced."""
+    _work("init", workers=False).init(**locals())

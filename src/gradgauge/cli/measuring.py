@@ -1,0 +1,169 @@
+"""`gradgauge run` and `verify`: from options to a folder of results and an exit status."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from gradgauge.cases import Group, Setting, take_shard, thread_count
+from gradgauge.cli.options import Selection
+from gradgauge.cli.output import INTERRUPTED, Progress, console, errors
+from gradgauge.cli.planning import Plan, filters_of, make_plan
+from gradgauge.declarations.fingerprint import fingerprint
+from gradgauge.devices import is_timed
+from gradgauge.errors import UsageError
+from gradgauge.execution.pool import Pool
+from gradgauge.execution.worker import Environment
+from gradgauge.files import digest
+from gradgauge.metrics import timing
+from gradgauge.metrics.definitions import ACCURACY, METRICS
+from gradgauge.reports import files, terminal
+from gradgauge.results import store
+from gradgauge.results.folder import PAGE_NAME, RUN_FILES, RunFolder, claimed
+from gradgauge.results.records import why_not_vouched
+from gradgauge.results.tables import Tables
+from gradgauge.sources.saved_case import read_case
+
+
+def run(selection: Selection, quick: bool, **common: Any) -> None:
+    plan = make_plan(selection, filters_of(selection, quick=quick))
+    seconds = (timing.QUICK if quick else timing.FULL).seconds
+    request = {"operation": "evaluate", "metrics": list(METRICS), "seconds": seconds}
+    _measure("run", plan, request, [quick], **common)
+
+
+def verify(
+    selection: Selection,
+    seed: list[int] | None,
+    search: float | None,
+    case: Path | None,
+    jobs: int | None,
+    out: Path,
+    **common: Any,
+) -> None:
+    filters, seeds = filters_of(selection, hard=True), list(dict.fromkeys(seed or [0]))
+    if search and (case or filters.workloads or len(seeds) > 1):
+        raise UsageError(
+            "--search makes its own inputs; leave out --case, --workload and further seeds"
+        )
+    if case:
+        saved, seeds = read_case(case), [0]
+        variants, dtypes = filters.variants or [saved.variant], filters.dtypes or [saved.dtype]
+        filters = replace(filters, routines=(), workloads=(), variants=variants, dtypes=dtypes)
+        if case.resolve().parent == (out / store.CASES).resolve():
+            out /= store.REPLAY
+    elif search:
+        filters = replace(filters, dtypes=filters.dtypes or ["float32"])
+    plan = make_plan(selection, filters, saved_case=case)
+    groups = _searchable(plan) if search else plan.groups
+    plan = replace(plan, groups=[replace(group, seed=each) for each in seeds for group in groups])
+
+    on_a_card = any(name != "cpu" and is_timed(name) for name in filters.devices)
+    threads = max(group.setting.threads for group in groups)
+    jobs = jobs or (1 if on_a_card else max(thread_count("all") // threads, 1))
+    request: dict[str, Any] = {"operation": "evaluate", "metrics": ACCURACY, "thorough": True}
+    if search:
+        seconds = search / -(-len(groups) // jobs)
+        request = {"operation": "search", "seconds": seconds, "folder": str(out / store.CASES)}
+    _measure("verify", plan, request, [seeds, search], out=out, jobs=jobs, **common)
+
+
+def _searchable(plan: Plan) -> list[Group]:
+    """One group for each variant, since each has a search of its own."""
+    groups = [
+        Group(replace(group.setting, workload="search"), (name,))
+        for group in plan.groups
+        for routine in [plan.routines[group.setting.routine]]
+        for name in group.variants
+        if (plan.filters.variants or routine.variant(name).role == "subject")
+        and routine.searched_inputs(name, group.setting.dtype)
+    ]
+    if not groups:
+        raise UsageError(
+            "nothing to search: no chosen routine declares HardInputs that are searched"
+        )
+    return list(dict.fromkeys(groups))
+
+
+def _measure(
+    command: str,
+    plan: Plan,
+    request: dict[str, Any],
+    settings: list[Any],
+    *,
+    out: Path,
+    resume: bool,
+    shard: str | None,
+    timeout: float,
+    jobs: int = 1,
+    fail_fast: bool = False,
+) -> None:
+    groups, source = take_shard(plan.groups, shard), plan.source
+    contents = [digest(Path(file)) for file in (source.inputs, source.saved_case) if file]
+    summary = plan.share(shard) | {
+        "digest": fingerprint(plan.filters, plan.flags, settings, contents)
+    }
+    with claimed(out, RUN_FILES, store.FORMAT, store.FORMAT_VERSION):
+        folder = RunFolder(
+            out, store.Run(plan.environment(), command=command, plan=summary), resume=resume
+        )
+        run, interrupted = folder.run, False
+        places = {key: place for place, key in enumerate(_keys(groups))}
+        done = {result.key for result in run.results}
+        left = [group for group in groups if not done.issuperset(_keys([group]))]
+        progress = Progress(len(groups), len(groups) - len(left))
+
+        def starting(group: Group) -> None:
+            seed = f", seed {group.seed}" * bool(group.seed)
+            progress.show(str(group.setting) if command == "run" else group.setting.routine + seed)
+
+        environment = Environment(source, timeout=timeout)
+        pool = Pool(environment, plan.routines, left, request, jobs, command == "run", starting)
+        try:
+            with progress, pool:
+                for results in pool:
+                    for result in results:
+                        result.flags = plan.flags or None
+                        result.saved_case = result.saved_case or source.saved_case
+                    run.files |= pool.files
+                    folder.add(results)
+                    if fail_fast and any(result.fails_the_run for result in results):
+                        break
+        except KeyboardInterrupt:
+            interrupted = True
+        finally:
+            run.results.sort(key=lambda result: places.get(result.key, 0))
+            run.complete = places.keys() <= {result.key for result in run.results}
+            if run.results:
+                folder.save()
+        elsewhere = set(_keys(plan.groups)) - places.keys()
+        partly_run = {(setting.routine, variant) for setting, _, variant in elsewhere}
+        conclude(
+            folder, "" if interrupted else why_not_vouched(run.results, partly_run), interrupted
+        )
+
+
+def conclude(folder: RunFolder, doubt: str, interrupted: bool = False) -> None:
+    """Write the report, and only then print it, since printing can fail. Exits with the verdict."""
+    run = folder.run
+    failed = any(result.fails_the_run for result in run.results)
+    if run.results:
+        tables = Tables.of_run(run)
+        files.write_report(run, tables, folder.path, "" if failed else doubt)
+        show = terminal.print_run if run.command == "run" else terminal.print_verification
+        show(console, tables, folder.path)
+        for note in run.environment.get("notes", ()):
+            console.print(note, style="yellow", soft_wrap=True)
+        console.print(f"Report: {folder.path / PAGE_NAME}", soft_wrap=True)
+    if interrupted:
+        kept = f"{len(run.results)} cases are kept"
+        errors.print(f"Interrupted. {kept}; add --resume to the command to go on.", soft_wrap=True)
+    if interrupted or failed:
+        raise typer.Exit(INTERRUPTED if interrupted else 1)
+    if doubt:
+        raise UsageError(doubt)
+
+
+def _keys(groups: list[Group]) -> list[tuple[Setting, int, str]]:
+    return [(group.setting, group.seed, name) for group in groups for name in group.variants]

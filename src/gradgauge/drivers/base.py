@@ -1,0 +1,108 @@
+"""What the three drivers share: one workload's inputs, ready for any variant of its routine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+
+from gradgauge.accuracy.checks import Check
+from gradgauge.accuracy.tensors import all_finite, identical
+from gradgauge.accuracy.tolerances import relative_to_baseline
+from gradgauge.cases import Setting
+from gradgauge.declarations.routine import Routine
+from gradgauge.declarations.variant import Variant
+from gradgauge.devices import open_device
+from gradgauge.inputs.call import DTYPES, Call, narrowest_dtype, on_host
+
+RoutineT = TypeVar("RoutineT", bound=Routine, covariant=True)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A variant with its own copy of the inputs. One unit of its work takes no arguments."""
+
+    run: Callable[[], object]
+    # Called outside the clock between batches of runs, to keep the numbers in a normal range.
+    refresh: Callable[[], None] = lambda: None
+    # The tensors that stay between runs.
+    state: Callable[[], object] | None = None
+
+
+class Driver(ABC, Generic[RoutineT]):
+    def __init__(self, routine: RoutineT, setting: Setting, seed: int) -> None:
+        self.routine, self.workload, self.seed = routine, routine.workload(setting.workload), seed
+        self.options = self.workload.options
+        self.dtype, self.device = DTYPES[setting.dtype], open_device(setting.device)
+        self.device.activate()
+        self.device.require_dtype(self.dtype)
+        self._baseline: list[Check] | None = None
+        made = self.workload.make(torch.Generator().manual_seed(seed))
+        self.keeps_dtypes = isinstance(made, Call)
+        if isinstance(made, Call):
+            # The narrowest floats take the tested dtype. The others are at least as wide.
+            narrowest = DTYPES[narrowest_dtype(made.tensors())]
+            self.call = made.to(
+                "cpu",
+                lambda own: (
+                    self.dtype if own == narrowest else torch.promote_types(own, self.dtype)
+                ),
+            )
+        else:
+            self.call = Call(kwargs=on_host(dict(made))).to("cpu", self.dtype)
+
+    @abstractmethod
+    def prepare(self, variant: Variant) -> Prepared:
+        """The variant's unit of work, for timing it and measuring its memory."""
+
+    @abstractmethod
+    def consult_oracle(self) -> None:
+        """Work out the right answer, once for all variants."""
+
+    @abstractmethod
+    def check(self, variant: Variant) -> list[Check]:
+        """Run the variant afresh and compare it with the oracle."""
+
+    @abstractmethod
+    def check_thoroughly(self, variant: Variant) -> list[Check]:
+        """`check`, and all else that can be asked of the variant on these inputs."""
+
+    def checks(self, variant: Variant, *, thorough: bool) -> list[Check]:
+        """With the limits that the routine's `bound_from` variant widens."""
+        check = self.check_thoroughly if thorough else self.check
+        if (name := self.routine.bound_from) is None:
+            return check(variant)
+        if self._baseline is None:
+            self._baseline = []
+            with suppress(Exception):  # It then widens nothing, and has its own row to say why.
+                self._baseline = check(self.routine.variant(name))
+        baseline, other = {each.quantity: each for each in self._baseline}, variant.name != name
+        return [
+            relative_to_baseline(each, baseline[each.quantity], name, excuse=other)
+            if each.quantity in baseline
+            else each
+            for each in (check(variant) if other or not baseline else self._baseline)
+        ]
+
+    def is_own_oracle(self, variant: Variant) -> bool:
+        """Whether only its own code could vouch for a NaN that it makes from finite inputs."""
+        same = self.routine.oracle_is_subject or variant.target is self.routine.oracle
+        return same and all_finite(self.call.tensors())
+
+    def may_lie_outside_the_domain(self, variant: Variant) -> bool:
+        """Whether an oracle that refuses these inputs says nothing against anyone's code."""
+        return self.workload.generated
+
+    def exercise(self, variant: Variant) -> None:
+        """Run the variant on the whole workload, and compare nothing."""
+        self.prepare(variant).run()
+
+    def oracle_call(self) -> Call:
+        return self.call.to("cpu", torch.float64)
+
+    def check_inputs_kept(self, used: Call) -> Check:
+        given = self.call.inputs
+        changed = [name for name, now in used.inputs.items() if not identical(now, given[name])]
+        return Check.that("inputs", not changed, f"{' and '.join(changed)} was overwritten")

@@ -1,0 +1,228 @@
+"""Evaluating cases. The commands, the search, the gate, asv and pytest all come through here."""
+
+import errno
+import traceback
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from gradgauge.accuracy.checks import Check
+from gradgauge.cases import Group, Setting, thread_count
+from gradgauge.declarations.fingerprint import fingerprint
+from gradgauge.declarations.routine import (
+    FunctionRoutine,
+    OptimizerRoutine,
+    Routine,
+    SamplerRoutine,
+)
+from gradgauge.declarations.variant import Variant
+from gradgauge.declarations.workload import Workload
+from gradgauge.drivers.base import Driver
+from gradgauge.drivers.function import FunctionDriver
+from gradgauge.drivers.optimizer import OptimizerDriver
+from gradgauge.drivers.sampler import SamplerDriver
+from gradgauge.errors import Unavailable, explain
+from gradgauge.metrics import bandwidth, memory, timing, tracing
+from gradgauge.metrics.definitions import METRICS, Observations
+from gradgauge.results.records import Result, Stage
+
+# Raise this when a change to the harness makes new figures unlike the stored ones.
+_METHOD_VERSION = 1
+_STREAM = "streaming memory"  # No variant can have this name.
+
+
+def evaluate(
+    routine: Routine,
+    group: Group,
+    metrics: Collection[str],
+    *,
+    thorough: bool = False,
+    schedule: timing.Schedule | None = None,
+    announce: Callable[[str | None], None] = lambda variant: None,
+) -> list[Result]:
+    """Measure a group of cases in this process, and give one result for each variant.
+
+    An exception in a variant, the workload or the oracle becomes part of the results.
+
+    Args:
+        routine: The routine that the group is of.
+        group: The cases. They share their inputs and their oracle, and are timed in turns.
+        metrics: Names from `METRICS`. Accuracy is checked if "error" is among them.
+        thorough: Whether to check all that `verify` does, beyond the results themselves.
+        schedule: Takes the samples of time. Without one, nothing is timed.
+        announce: Is told whose code runs next, or None for the workload's and the oracle's, so
+            that another process knows whom to blame for a crash.
+    """
+    cases = _Cases(routine, group, metrics, announce)
+    torch.set_num_threads(group.setting.threads)
+    with cases.guard(None, "workload"):
+        driver = open_driver(routine, group.setting, group.seed)
+    if any(cases.remaining()):
+        cases.start(driver)
+        if schedule or cases.wanted("first call"):
+            _measure_costs(cases, driver, schedule if driver.device.timed else None)
+        if cases.wanted("accuracy"):
+            # Where time is measured, nothing else runs, so the oracle may have every core.
+            torch.set_num_threads(thread_count("all") if schedule else group.setting.threads)
+            failure = _consult_oracle(cases, driver)
+            torch.set_num_threads(group.setting.threads)
+            _check_accuracy(cases, driver, failure, thorough)
+    return list(cases.results.values())
+
+
+def open_driver(routine: Routine, setting: Setting, seed: int = 0) -> Driver[Routine]:
+    """Makes the setting's inputs."""
+    if isinstance(routine, FunctionRoutine):
+        return FunctionDriver(routine, setting, seed)
+    if isinstance(routine, OptimizerRoutine):
+        return OptimizerDriver(routine, setting, seed)
+    assert isinstance(routine, SamplerRoutine)
+    return SamplerDriver(routine, setting, seed)
+
+
+def series_version(routine: Routine, workload: Workload, metric: str) -> str:
+    """Changes with the inputs, options and method. For the error, also with the oracle."""
+    parts = [_METHOD_VERSION, workload.make, workload.options, getattr(routine, "gradients", ())]
+    if metric == "error":
+        parts += [routine.oracle, getattr(routine, "judge", None), workload.draws]
+    return fingerprint(*parts)
+
+
+class _Cases:
+    """A group's results in the making."""
+
+    def __init__(
+        self, routine: Routine, group: Group, metrics: Collection[str], announce: Any
+    ) -> None:
+        self._routine, self._announce = routine, announce
+        self.metrics = [METRICS[name] for name in metrics]
+        self.results = {
+            name: Result(group.setting, name, routine.variant(name).role, seed=group.seed)
+            for name in group.variants
+        }
+
+    def start(self, driver: Driver[Routine]) -> None:
+        self.metrics = [metric for metric in self.metrics if metric.applies(type(driver.device))]
+        self.seen = {name: Observations(driver.device) for name in self.results}
+        self._version = cache(partial(series_version, self._routine, driver.workload))
+        for variant, _ in self.remaining():
+            with self.guard(variant.name, "import"):
+                variant.load()
+
+    def wanted(self, phase: str) -> set[str]:
+        return {metric.name for metric in self.metrics if metric.phase == phase}
+
+    def remaining(self) -> Iterator[tuple[Variant, Result]]:
+        """The variants that have not raised so far."""
+        for name, result in self.results.items():
+            if result.measurable:
+                yield self._routine.variant(name), result
+
+    def read(self, name: str, phase: str) -> None:
+        for metric in (metric for metric in self.metrics if metric.phase == phase):
+            if (value := metric.measure(self.seen[name])) is not None:
+                version = self._version("error" if metric.name == "error" else "time")
+                self.results[name].record(metric.name, value).version = version
+
+    @contextmanager
+    def guard(self, variant: str | None, stage: Stage | None = None) -> Iterator[None]:
+        """An exception in here ends this variant's case, or with None every case."""
+        self._announce(variant)
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            if _is_no_fault_of_the_case(error):
+                raise
+            for _, result in self.remaining():
+                if variant in (None, result.variant):
+                    result.abandon(error, stage)
+
+
+def _measure_costs(
+    cases: _Cases, driver: Driver[Routine], schedule: timing.Schedule | None
+) -> None:
+    """The first call, memory and counts of each variant, and then the time of all in turns."""
+    device, timers = driver.device, {}
+    counted = cases.wanted("first call") & {"operations", "host_syncs"}
+    for variant, result in cases.remaining():
+        seen = cases.seen[variant.name]
+        with cases.guard(variant.name):
+            seen.prepared = driver.prepare(variant)
+            with device.watching_fallbacks() as fallbacks:
+                seen.first_call = timing.time_once(seen.prepared, device)
+                seen.counts = tracing.trace(seen.prepared.run, device) if counted else None
+            result.fallbacks = sorted(fallbacks) or None
+            cases.read(variant.name, "first call")
+            if schedule:
+                timers[variant.name] = timing.Timer(seen.prepared, device)
+        seen.prepared = None
+
+    traffic = 0
+    with cases.guard(None, "workload"):
+        if cases.wanted("first call"):
+            options = ", ".join(f"{name}={value!r}" for name, value in driver.options.items())
+            inputs = driver.call.summary() | {"options": options}
+            for _, result in cases.remaining():
+                result.inputs = inputs
+        large = memory.state_bytes(driver.call.inputs) >= bandwidth.SMALLEST_INPUT
+        if driver.routine.traffic and large and timers and "bandwidth" in cases.wanted("timing"):
+            traffic = driver.routine.traffic(**driver.call.inputs, **driver.options)
+            timers[_STREAM] = bandwidth.stream_timer(device)
+    if schedule:
+        schedule(timers, lambda name: nullcontext() if name == _STREAM else cases.guard(name))
+        for variant, _ in cases.remaining():
+            seen = cases.seen[variant.name]
+            seen.timer, seen.traffic = timers[variant.name], traffic
+            seen.stream = None if variant.role == "reference" else timers.get(_STREAM)
+            cases.read(variant.name, "timing")
+            seen.timer = seen.stream = None  # The oracle needs their memory.
+
+
+def _consult_oracle(cases: _Cases, driver: Driver[Routine]) -> Exception | None:
+    """What it raised, if it did."""
+    if any(variant.role != "reference" for variant, _ in cases.remaining()):
+        with cases.guard(None, "workload"):
+            try:
+                driver.consult_oracle()
+            except Exception as error:
+                if _is_no_fault_of_the_case(error) or isinstance(error, Unavailable):
+                    raise
+                return error
+    return None
+
+
+def _check_accuracy(
+    cases: _Cases, driver: Driver[Routine], failure: Exception | None, thorough: bool
+) -> None:
+    for variant, result in cases.remaining():
+        if variant.role == "reference":
+            result.reason = "a reference does another job, so it is not compared with the oracle"
+            continue
+        with cases.guard(variant.name):
+            if thorough and driver.device.finds_fallbacks:
+                # The checks will tell whether it may raise here.
+                with driver.device.watching_fallbacks() as fallbacks, suppress(Exception):
+                    tracing.trace(driver.prepare(variant).run, driver.device, runs=1)
+                result.fallbacks = sorted(fallbacks) or None
+            if failure is None:
+                result.judge(driver.checks(variant, thorough=thorough))
+                cases.seen[variant.name].checks = result.checks
+                cases.read(variant.name, "accuracy")
+            elif driver.may_lie_outside_the_domain(variant):
+                result.judge([Check.unchecked("value", f"the oracle raises {explain(failure)}")])
+            else:
+                driver.exercise(variant)  # Its own exception is a fault, with or without an oracle.
+                result.abandon(failure, "oracle")
+
+
+def _is_no_fault_of_the_case(error: BaseException) -> bool:
+    """A full disk, or a fault in gradgauge's own arithmetic. Either must end the command."""
+    modules = [str(f.f_globals.get("__name__")) for f, _ in traceback.walk_tb(error.__traceback__)]
+    ours = all(
+        module.startswith(("gradgauge.", "torch", "numpy", "contextlib")) for module in modules
+    )
+    comparing = ours and any(module.startswith("gradgauge.accuracy") for module in modules)
+    return comparing or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)

@@ -1,0 +1,96 @@
+"""Sending groups of cases to workers, whatever happens to the workers."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
+
+from gradgauge.cases import Group
+from gradgauge.declarations.routine import Routine
+from gradgauge.execution import service
+from gradgauge.execution.worker import Environment, Worker, WorkerLost
+from gradgauge.results.records import Result, Stage, decode
+
+_STAGES: dict[int, Stage] = {service.LOADING: "suite", service.SHARED_WORK: "workload"}
+_IDLE_SECONDS = 1.0
+
+
+@dataclass
+class Pool:
+    """Works from the moment that it is entered. Iterating gives each group's results."""
+
+    environment: Environment
+    routines: Mapping[str, Routine]
+    groups: Sequence[Group]
+    request: Mapping[str, Any]  # An `operation` of the service, and its arguments.
+    jobs: int = 1
+    fresh_workers: bool = False  # One for each group, as timing needs.
+    starting: Callable[[Group], None] = lambda group: None
+    files: dict[str, str] = field(default_factory=dict)  # Digests of the user's, as imported.
+
+    def __enter__(self) -> Self:
+        self._stop, self._claimed = threading.Event(), dict[int, int]()
+        self._done: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        jobs = range(min(self.jobs, len(self.groups)))
+        self._threads = [threading.Thread(target=self._work, args=(job,)) for job in jobs]
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        for thread in self._threads:
+            thread.join()
+
+    def __iter__(self) -> Iterator[list[Result]]:
+        """An empty list means that a second has passed without a result."""
+        left = len(self.groups)
+        while left:
+            done: Any = []
+            with suppress(queue.Empty):
+                done = self._done.get(timeout=_IDLE_SECONDS)
+            if isinstance(done, BaseException):
+                raise done
+            left -= bool(done)
+            yield done
+
+    def _work(self, job: int) -> None:
+        # Each job starts at its own part of the list, so that they compile different kernels.
+        count, worker, device = len(self.groups), None, None
+        first = job * count // min(self.jobs, count)
+        try:
+            with ExitStack() as stack:
+                for index in (*range(first, count), *range(first)):
+                    if self._claimed.setdefault(index, job) != job:
+                        continue
+                    self.starting(group := self.groups[index])
+                    results: dict[str, Result] = {}
+                    # The others start again without a lost variant, to be timed together.
+                    while left := tuple(name for name in group.variants if name not in results):
+                        if worker is None or self.fresh_workers or device != group.setting.device:
+                            stack.close()
+                            worker = stack.enter_context(Worker(self.environment, self._stop))
+                        device = group.setting.device  # A process has room for one accelerator.
+                        found, lost = self._ask(worker, replace(group, variants=left))
+                        results |= {result.variant: result for result in found}
+                        worker = None if lost else worker
+                    self._done.put([results[name] for name in group.variants])
+        except BaseException as error:
+            self._done.put(error)
+
+    def _ask(self, worker: Worker, group: Group) -> tuple[list[Result], bool]:
+        try:
+            answer = worker.ask(**self.request, group=asdict(group))
+        except WorkerLost as loss:
+            routine, stage = self.routines[group.setting.routine], _STAGES.get(worker.activity)
+            names = group.variants if stage else [group.variants[worker.activity]]
+            lost = [
+                Result(group.setting, n, routine.variant(n).role, seed=group.seed) for n in names
+            ]
+            for result in lost:
+                result.abandon(str(loss), stage)
+            return lost, True
+        self.files = self.files | answer["files"]
+        return list(map(decode, answer["results"])), False

@@ -1,0 +1,54 @@
+"""The fork server that workers come from, and the temporary folder that they share."""
+
+import multiprocessing
+import multiprocessing.forkserver
+import multiprocessing.util
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from gradgauge.execution import janitor
+from gradgauge.files import cache_folder
+
+# None of these starts a thread pool or touches a device.
+_PRELOADED = ["gradgauge.execution.service", "gradgauge.execution.preloaded"]
+# A socket's path has at most 103 bytes, and ours adds 51 to the temporary folder's.
+_LONGEST_FOLDER = 52
+
+
+@cache
+def scratch_folder() -> str:
+    """It is removed when this process ends, however it does, and so are the workers."""
+    too_long = os.name == "posix" and len(os.fsencode(tempfile.gettempdir())) > _LONGEST_FOLDER
+    folder = tempfile.mkdtemp(prefix="gradgauge-", dir="/tmp" if too_long else None)
+    command, nowhere = [sys.executable, "-P", janitor.__file__, folder], subprocess.DEVNULL
+    process = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere, start_new_session=True
+    )
+    os.environ[janitor.MARK] = folder
+    # After multiprocessing's own clean-up, which has priority -100.
+    multiprocessing.util.Finalize(None, process.communicate, exitpriority=-200)
+    return folder
+
+
+@cache
+def worker_context() -> Any:
+    """Starts the server. Called early, it imports torch while this process does."""
+    folder = scratch_folder()
+    with suppress(OSError):  # Or torch.compile's cache would go with the temporary folder.
+        (compiled := cache_folder() / "torch-compile").mkdir(parents=True, exist_ok=True)
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(compiled))
+    if "forkserver" not in multiprocessing.get_all_start_methods():
+        return multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    usual, tempfile.tempdir = tempfile.tempdir, folder  # For the server's socket.
+    try:
+        multiprocessing.forkserver.ensure_running()
+    finally:
+        tempfile.tempdir = usual
+    return context

@@ -1,0 +1,165 @@
+"""The worker's end: the requests that it answers.
+
+A request is `[operation, arguments]`, and names a method of `Service`. A reply is
+`["answer", value]`, `["refusal", message]` if the command must end, or `["lost", message]` if this
+worker can measure nothing.
+"""
+
+import compileall
+import faulthandler
+import json
+import multiprocessing
+import os
+import re
+import signal
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Mapping
+from functools import cached_property, partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from gradgauge import devices, engine
+from gradgauge.cases import Group, Setting
+from gradgauge.declarations.routine import Routine
+from gradgauge.devices.base import absent
+from gradgauge.errors import UsageError, command_failure, describe, explain
+from gradgauge.execution import turns
+from gradgauge.execution.tree import Tree
+from gradgauge.files import digest
+from gradgauge.metrics import timing
+from gradgauge.results.records import Result, encode
+from gradgauge.sources.source import Source
+
+# What the worker is doing when it runs no variant.
+LOADING, SHARED_WORK = -2, -1
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+def serve(start: str, connection: Connection, pulse: Any) -> None:
+    settings = json.loads(start)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    if os.name == "posix":
+        os.setsid()
+    os.environ.clear()  # The fork server's own dates from when it started.
+    os.environ.update(settings["variables"])
+    tempfile.tempdir = None
+    with Path(settings["log"]).open("ab") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    sys.stdout, sys.stderr = (Path(settings["log"]).open("a", 1, "utf-8") for _ in range(2))  # noqa: SIM115
+    faulthandler.enable(2)
+    if sys.platform == "linux":  # Or a library's named semaphores would outlive a killed worker.
+        multiprocessing.set_start_method("fork", force=True)
+    tree = settings["tree"] and Tree(**settings["tree"])
+    service = Service(Source(**settings["source"]), tree, connection, pulse)
+    while True:
+        operation, arguments = json.loads(connection.recv_bytes())
+        try:
+            service.reply(getattr(service, operation)(**arguments))
+        except _Unloadable as error:
+            service.reply(str(error), "lost")
+        except Exception as error:
+            service.reply(command_failure(error), "refusal")
+
+
+class _Unloadable(Exception):
+    pass
+
+
+class Service:
+    def __init__(self, source: Source, tree: Tree | None, connection: Connection, pulse: Any):
+        self._source, self._tree, self._connection, self._pulse = source, tree, connection, pulse
+        self._known_modules = set(sys.modules)
+        if tree is not None:
+            tree.activate()
+
+    def reply(self, content: Any, kind: str = "answer") -> None:
+        self._connection.send_bytes(json.dumps([kind, content]).encode())
+
+    def examine(self) -> Any:
+        return self._source.examine()
+
+    def describe_device(self, name: str) -> dict[str, Any]:
+        try:
+            device = devices.open_device(name)
+            device.activate()
+            return device.description()
+        except UsageError:
+            raise
+        except Exception as error:
+            raise absent(name, f"{describe(error)}. Check its driver and toolkit.") from None
+
+    def evaluate(
+        self, group: Any, metrics: list[str], thorough: bool = False, seconds: float | None = None
+    ) -> dict[str, Any]:
+        """With `seconds`, each variant is timed for about that long."""
+        run = partial(engine.evaluate, metrics=metrics, thorough=thorough)
+        return self._results(group, run, None if seconds is None else timing.Budget(seconds))
+
+    def take_turns(self, group: Any, cores: list[int]) -> dict[str, Any]:
+        """Times the variants as the parent asks, against a worker with another tree.
+
+        It replies with their rough times once they are warm, and then to each request for a
+        "sample" with its seconds. Any other request ends the group.
+        """
+
+        def schedule(timers: Mapping[str, timing.Timer], guard: timing.Guard) -> None:
+            with turns.pinned(cores):
+                self.reply({"ready": {name: each.rough_seconds for name, each in timers.items()}})
+                while (request := json.loads(self._connection.recv_bytes()))[0] == "sample":
+                    name, seconds = request[1]["variant"], None
+                    with guard(name):
+                        seconds = turns.sample(timers[name], request[1]["calls"])
+                    self.reply(seconds)
+
+        with turns.own_memory_layout():
+            return self._results(group, partial(engine.evaluate, metrics=()), schedule)
+
+    def search(self, group: Any, seconds: float, folder: str) -> dict[str, Any]:
+        from gradgauge.search.hunt import search  # Hypothesis is slow to import.
+
+        def run(routine: Routine, group: Group, announce: Any, **_: Any) -> list[Result]:
+            return [search(routine, group, seconds, Path(folder), announce)]
+
+        return self._results(group, run)
+
+    def _results(self, stored: Any, run: Any, schedule: Any = None) -> dict[str, Any]:
+        group = Group(Setting(**stored["setting"]), tuple(stored["variants"]), stored["seed"])
+        routine, device = self._routines.get(group.setting.routine), group.setting.device
+        if routine is None or not set(group.variants) <= {each.name for each in routine.variants}:
+            raise _Unloadable(f"this version does not declare {group.setting}")
+
+        def announce(variant: str | None) -> None:
+            self._pulse[0] += 1
+            self._pulse[1] = SHARED_WORK if variant is None else group.variants.index(variant)
+
+        results: list[Result] = run(routine, group, schedule=schedule, announce=announce)
+        announce(None)
+        imported = self._tree.proof() if self._tree else None
+        for result in results:
+            result.imported = imported if result.measurable else None
+            if not devices.is_timed(device):  # torch's messages would call the stand-in an NPU.
+                result.reason = re.sub(r"\bnpu\b(:0)?(?!-)", device, result.reason)
+        for name in imported or () if schedule is None else ():
+            assert self._tree is not None  # Each of the workers to come would compile it again.
+            compileall.compile_file(Path(self._tree.folder, name), quiet=2)
+        return {"results": list(map(encode, results)), "files": self._new_files()}
+
+    @cached_property
+    def _routines(self) -> dict[str, Routine]:
+        try:
+            return self._source.routines()
+        except Exception as error:
+            raise _Unloadable(error if isinstance(error, UsageError) else explain(error)) from None
+
+    def _new_files(self) -> dict[str, str]:
+        """Digests of the user's modules that were imported since the last reply."""
+        new = sys.modules.keys() - self._known_modules
+        self._known_modules |= new
+        files = (getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in new)
+        ours = (*_INSTALLED, tempfile.gettempdir(), os.environ.get("TORCHINDUCTOR_CACHE_DIR", "\0"))
+        own = (file for file in files if file and not self._tree and not file.startswith(ours))
+        return {os.path.relpath(file): digest(Path(file)) for file in own}

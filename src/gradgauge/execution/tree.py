@@ -1,0 +1,49 @@
+"""Keeping a worker to one copy of the measured code."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+
+from gradgauge.errors import UsageError
+from gradgauge.files import digest
+
+
+@dataclass(frozen=True)
+class Tree:
+    label: str  # As the user named it.
+    commit: str | None  # None for the working tree.
+    folder: str
+    # The top-level modules that must come from `folder` or not at all.
+    packages: Sequence[str]
+    build_failure: str = ""
+
+    def activate(self) -> None:
+        """Make this process import the packages from here, whatever is installed."""
+        sys.meta_path.insert(0, self)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name.partition(".")[0] not in self.packages:
+            return None
+        if self.build_failure:
+            raise ImportError(self.build_failure)
+        spec = PathFinder.find_spec(name, path or [self.folder])
+        if spec is None:  # Or an editable install would supply it from the working tree.
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+        return spec
+
+    def proof(self) -> dict[str, str]:
+        """A digest of each of the packages' files that this process has imported."""
+        files = {
+            name: Path(file)
+            for name, module in list(sys.modules.items())
+            if name.partition(".")[0] in self.packages and (file := vars(module).get("__file__"))
+        }
+        for name, file in files.items():
+            if not file.is_relative_to(self.folder):
+                raise UsageError(f"the worker for {self.label} imported {name} from {file}")
+        return {file.relative_to(self.folder).as_posix(): digest(file) for file in files.values()}

@@ -1,0 +1,123 @@
+"""The parent's end of a worker: a process whose death or silence is an answer, not a disaster.
+
+All requests and replies are JSON. `gradgauge.execution.service` defines them.
+"""
+
+import json
+import os
+import signal
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any, Self
+
+from gradgauge import _autoload, devices
+from gradgauge.devices.base import absent
+from gradgauge.errors import UsageError
+from gradgauge.execution import service
+from gradgauge.execution.server import scratch_folder, worker_context
+from gradgauge.execution.tree import Tree
+from gradgauge.sources.source import Source
+
+_POLL_SECONDS = 0.5
+
+
+class WorkerLost(Exception):
+    """The worker crashed or hung, or could not load the declarations."""
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What a worker measures. It takes the device of its first case, and no other."""
+
+    source: Source = field(default_factory=Source)
+    tree: Tree | None = None  # Where the measured packages come from, if not the installed ones.
+    timeout: float = 180
+
+    def ask(self, activity: str, operation: str, **arguments: Any) -> Any:
+        """One question in a worker of its own, because drivers and users' code can crash."""
+        with Worker(self) as worker:
+            try:
+                return worker.ask(operation, **arguments)
+            except WorkerLost as loss:
+                raise UsageError(f"{activity} {loss}") from None
+
+
+def describe_device(name: str) -> Any:
+    """Its description, or a UsageError that says why it cannot be used."""
+    if devices.kind_of(name) == "cpu":
+        return {}
+    return Environment().ask(str(absent(name, "its driver")), "describe_device", name=name)
+
+
+class Worker:
+    """A fresh process. Setting `stop` interrupts a wait for it from another thread."""
+
+    def __init__(self, environment: Environment, stop: threading.Event | None = None) -> None:
+        context, scratch = worker_context(), scratch_folder()
+        self._timeout, self._stop = environment.timeout, stop or threading.Event()
+        # A count of signs of life, and the current activity. Shared memory wakes no one mid-timing.
+        self._pulse = context.RawArray("q", [0, service.LOADING])
+        self._connection, theirs = context.Pipe()
+        descriptor, name = tempfile.mkstemp(suffix=".log", dir=scratch)
+        os.close(descriptor)
+        self._log = Path(name)
+        variables = os.environ | _autoload.ENVIRONMENT | {"TMPDIR": scratch}
+        start = json.dumps({**asdict(environment), "variables": variables, "log": name})
+        self._process = context.Process(target=service.serve, args=(start, theirs, self._pulse))
+        self._process.start()
+        theirs.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OSError, AttributeError):  # Its children too, where there are groups.
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        self._process.join()
+        self._connection.close()
+        self._log.unlink(missing_ok=True)
+
+    @property
+    def activity(self) -> int:
+        """The index of the variant that it was running, or one of the service's constants."""
+        return int(self._pulse[1])
+
+    def ask(self, operation: str, **arguments: Any) -> Any:
+        self.send(operation, **arguments)
+        return self.receive()
+
+    def send(self, operation: str, **arguments: Any) -> None:
+        with suppress(OSError):  # `receive` will tell what became of it.
+            self._connection.send_bytes(json.dumps([operation, arguments]).encode())
+
+    def receive(self) -> Any:
+        beats, heard = self._pulse[0], time.monotonic()
+        ends = [self._connection, self._process.sentinel]
+        while self._stop.is_set() or not wait(ends, _POLL_SECONDS):
+            if self._stop.is_set():
+                raise KeyboardInterrupt
+            if self._pulse[0] != beats:
+                beats, heard = self._pulse[0], time.monotonic()
+            elif time.monotonic() - heard > self._timeout:
+                raise WorkerLost(f"hung: no progress for {self._timeout:g} s (see --timeout)")
+        with suppress(EOFError, OSError):
+            if self._connection.poll():
+                kind, content = json.loads(self._connection.recv_bytes())
+                if kind == "answer":
+                    return content
+                raise (UsageError if kind == "refusal" else WorkerLost)(content)
+        raise WorkerLost(self._cause_of_death())
+
+    def _cause_of_death(self) -> str:
+        self._process.join(5)
+        if (code := self._process.exitcode or 0) >= 0:
+            last = self._log.read_text(errors="replace").strip().splitlines()[-1:]
+            return "; ".join([f"crashed: exit status {code}", *(line[:300] for line in last)])
+        name = signal.Signals(-code).name
+        return f"crashed: {name}" + (", probably out of memory" if name == "SIGKILL" else "")

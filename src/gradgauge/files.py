@@ -1,0 +1,66 @@
+"""Reading and writing gradgauge's own files."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from gradgauge.errors import UsageError, describe
+
+# What reading a JSON document of the wrong structure raises.
+DAMAGE = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError, RuntimeError)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("GRADGAUGE_CACHE") or platformdirs.user_cache_dir("gradgauge"))
+
+
+def digest(path: Path) -> str:
+    """Of a file's bytes. It is empty if the file cannot be read."""
+    with suppress(OSError), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:12]
+    return ""
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not JSON, or is cut short: {error}") from None
+
+
+@contextmanager
+def decoding(path: Path, document: Any, kind: str, newest_version: int) -> Iterator[Any]:
+    """Gives the document if it has this format, and takes an exception inside for damage."""
+    if not isinstance(document, dict) or document.get("format") != kind:
+        raise UsageError(f"{path} is not a {kind.replace('-', ' ')} file")
+    if document.get("format_version") not in range(1, newest_version + 1):
+        raise UsageError(
+            f"{path} has format version {document.get('format_version')}, and this gradgauge "
+            f"reads up to {newest_version}. Upgrade gradgauge."
+        )
+    try:
+        yield document
+    except DAMAGE as error:
+        raise UsageError(f"{path} is damaged: {describe(error)}") from None
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Whenever the process ends, the file holds either its old text or the whole new one."""
+    unfinished = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        unfinished.write_text(text, encoding="utf-8", errors="replace", newline="")
+        unfinished.replace(path)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        with suppress(OSError):
+            unfinished.unlink()

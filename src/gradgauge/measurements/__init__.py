@@ -1,1 +1,0 @@
-"""Time, memory and error of a variant, in the process at hand."""

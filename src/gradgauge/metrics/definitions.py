@@ -1,0 +1,151 @@
+"""Every metric: its name, its unit, how to measure and print it, and when it has regressed."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from gradgauge.accuracy.checks import Check
+from gradgauge.declarations.thresholds import Thresholds
+from gradgauge.devices import Device
+from gradgauge.drivers.base import Prepared
+from gradgauge.metrics import bandwidth, figures, memory, timing, tracing
+
+
+@dataclass
+class Reading:
+    """One metric's value in one case."""
+
+    value: float
+    unit: str = ""
+    # Readings with different versions were not measured alike.
+    version: str = ""
+    # For time: the median's 95% interval, and the seconds for each call in every sample.
+    low: float | None = None
+    high: float | None = None
+    samples: list[float] | None = None
+    calls_per_sample: int | None = None
+
+
+@dataclass
+class Observations:
+    """What the engine has seen of one variant. The metrics are read from this."""
+
+    device: Device
+    prepared: Prepared | None = None
+    first_call: float | None = None
+    counts: tracing.Counts | None = None
+    timer: timing.Timer | None = None
+    stream: timing.Timer | None = None  # Of streaming memory, in turns with `timer`.
+    traffic: int = 0
+    checks: list[Check] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    unit: str
+    format: Callable[[float], str]
+    # The phase of the engine that it needs, and how to read it afterwards. None means no value.
+    phase: Literal["first call", "timing", "accuracy"] | None = None
+    measure: Callable[[Any], Reading | float | None] = lambda seen: None
+    # For a metric that repeats exactly: the most that it may rise to from a value.
+    ceiling: Callable[[Thresholds, Any], Any] | None = None
+    # Whether it means anything on a device.
+    applies: Callable[[type[Device]], bool] = lambda device: True
+
+
+def _time(seen: Observations) -> Reading | None:
+    if seen.timer is None:
+        return None
+    median, low, high = timing.median_interval(seen.timer.samples)
+    samples, calls = seen.timer.samples, seen.timer.calls
+    return Reading(median, low=low, high=high, samples=samples, calls_per_sample=calls)
+
+
+def _bandwidth(seen: Observations) -> float | None:
+    stream = seen.stream
+    return bandwidth.STREAMED_BYTES / statistics.median(stream.samples) if stream else None
+
+
+def _bandwidth_share(seen: Observations) -> float | None:
+    limit, time = _bandwidth(seen), _time(seen)
+    return seen.traffic / time.value / limit if limit and time else None
+
+
+def _error(seen: Observations) -> float | None:
+    """The largest among the checks. A failed check that has no error counts as its share."""
+    measured = [check for check in seen.checks if check.error is not None or not check.passed]
+    if not measured and not all(check.status == "ok" for check in seen.checks):
+        return None
+    return max((c.bound_used if c.error is None else c.error for c in measured), default=0.0)
+
+
+def _bound_used(seen: Observations) -> float | None:
+    return None if _error(seen) is None else max(check.bound_used for check in seen.checks)
+
+
+def _timed(device: type[Device]) -> bool:
+    return device.timed
+
+
+def _accelerator(device: type[Device]) -> bool:
+    return device is not Device
+
+
+def _memory_ceiling(limits: Thresholds, before: Any) -> Any:
+    return before + limits.memory
+
+
+_WHOLE = "{:,.0f}".format
+# fmt: off
+METRICS = {metric.name: metric for metric in (
+    Metric("time", "s", figures.seconds, "timing", _time, applies=_timed),
+    Metric(
+        "first_call_time", "s", figures.seconds, "first call", lambda seen: seen.first_call,
+        applies=_timed,
+    ),
+    Metric(
+        "peak_memory", "bytes", figures.size, "first call",
+        lambda seen: memory.peak_bytes(seen.prepared.run, seen.device), _memory_ceiling, _timed,
+    ),
+    Metric(
+        "state_memory", "bytes", figures.size, "first call",
+        lambda seen: seen.prepared.state and memory.state_bytes(seen.prepared.state()),
+        _memory_ceiling,
+    ),
+    Metric(
+        "operations", "count", _WHOLE, "first call", lambda seen: seen.counts.operations,
+        lambda limits, before: before * (1 + limits.operations), _accelerator,
+    ),
+    Metric(
+        "host_syncs", "count", _WHOLE, "first call", lambda seen: seen.counts.host_syncs,
+        lambda limits, before: before + limits.host_syncs, _accelerator,
+    ),
+    Metric(
+        "error", "relative", figures.error, "accuracy", _error,
+        lambda limits, before: before * limits.error,
+    ),
+    Metric("bound_used", "ratio", figures.count, "accuracy", _bound_used),
+    Metric(
+        "bandwidth", "bytes/s", lambda value: f"{figures.size(value)}/s", "timing", _bandwidth,
+        applies=_timed,
+    ),
+    Metric("bandwidth_share", "ratio", "{:.0%}".format, "timing", _bandwidth_share, applies=_timed),
+    Metric("inputs_tried", "count", _WHOLE),
+)}
+# fmt: on
+ACCURACY = ("error", "bound_used")
+UNTIMED = tuple(name for name, metric in METRICS.items() if metric.phase != "timing")
+
+
+def in_unit(value: float, unit: str) -> str:
+    """Also for other projects' figures, which have a unit but are no metric of ours."""
+    formats = {metric.unit: metric.format for metric in METRICS.values() if metric.unit != "count"}
+    return formats.get(unit, "{:.4g}".format)(value) if value else "0"
+
+
+def label(metric: str, unit: str) -> str:
+    if metric == "tracked":  # Another project's own figure.
+        return unit or "value"
+    return "relative error" if metric == "error" else metric.replace("_", " ")

@@ -1,0 +1,42 @@
+"""Numbers as people read them."""
+
+import math
+
+from gradgauge.accuracy.checks import WORST
+
+_TIME_UNITS = ((1.0, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns"))
+_BYTE_UNITS = ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1.0, "B"))
+
+
+def seconds(value: float) -> str:
+    return _scaled(value, _TIME_UNITS)
+
+
+def size(value: float) -> str:
+    return _scaled(value, _BYTE_UNITS)
+
+
+def error(value: float) -> str:
+    if math.isnan(value):
+        return ""
+    if value >= WORST:
+        return "unbounded"
+    return f"{value:.1e}" if value else "0"
+
+
+def count(value: float) -> str:
+    return f"{value:.3g}" if 0.001 <= value < 1000 else error(value)
+
+
+def times(value: float) -> str:
+    return (
+        f"{value:.2f}x" if value < 9.995 else f"{value:.1f}x" if value < 99.95 else f"{value:,.0f}x"
+    )
+
+
+def _scaled(value: float, units: tuple[tuple[float, str], ...]) -> str:
+    if not math.isfinite(value):
+        return ""
+    rounded = float(f"{value:.3g}")
+    factor, unit = next((pair for pair in units if rounded >= pair[0]), units[-1])
+    return f"{rounded / factor:g} {unit}"

@@ -1,0 +1,111 @@
+"""The timer behind the command line, asv and pytest-benchmark."""
+
+import gc
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+
+from scipy import special
+
+from gradgauge.devices import Device
+from gradgauge.drivers.base import Prepared
+
+# Short calls are batched to about this long, so that the clock and the device's queue vanish.
+_SAMPLE_SECONDS = 0.005
+# An optimizer's gradient is steady within a batch, which must end before that shows.
+_MOST_CALLS_PER_SAMPLE = 100
+# A call longer than this evicts the caches itself, and gains nothing from a warm-up.
+_WARM_UP_BELOW_SECONDS = 0.02
+# A call longer than this is too dear to make only for a rough time, so that counts as a sample.
+_SLOW_SECONDS = 0.1
+
+# Surrounds a run of the named variant, and records its exception.
+Guard = Callable[[str], AbstractContextManager[object]]
+# Decides when each variant's timer takes a sample. A `Budget` is one.
+Schedule = Callable[[Mapping[str, "Timer"], Guard], None]
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How long to sample each variant. Seven samples are the fewest with a useful interval."""
+
+    seconds: float
+    fewest: int = 7
+    most: int = 60
+
+    def __call__(self, timers: Mapping[str, "Timer"], guard: Guard = nullcontext) -> None:
+        """Sample in shuffled rounds, so that the machine's drift hits all variants alike."""
+        order, shuffler, spent = list(timers), random.Random(0), 0.0
+        for done in range(self.most):
+            if done >= self.fewest and spent >= self.seconds * len(timers):
+                break
+            shuffler.shuffle(order)
+            for name in order:
+                timer = timers[name]
+                if len(timer.samples) == done:  # Not one that has raised, or is a sample ahead.
+                    with guard(name):
+                        spent += timer.sample() * timer.calls
+
+
+QUICK, FULL = Budget(0.25), Budget(1.0)
+
+
+@dataclass
+class Timer:
+    """Takes samples of a call that has run before: seconds for each run."""
+
+    call: Prepared
+    device: Device
+    samples: list[float] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        seconds = math.inf
+        for _ in range(3):
+            self.call.refresh()
+            seconds = min(seconds, time_once(self.call, self.device))
+            if seconds > _WARM_UP_BELOW_SECONDS:
+                break
+        if seconds > _SLOW_SECONDS:
+            self.samples.append(seconds)
+        self.calls = min(math.ceil(_SAMPLE_SECONDS / max(seconds, 1e-9)), _MOST_CALLS_PER_SAMPLE)
+        self.rough_seconds = max(seconds, 1e-9)
+
+    def settle(self) -> None:
+        """What comes before each sample, outside the clock."""
+        self.call.refresh()
+        if self.rough_seconds < _WARM_UP_BELOW_SECONDS:
+            self.call.run()
+        self.device.synchronize()
+
+    def sample(self) -> float:
+        self.settle()
+        self.samples.append(time_once(self.call, self.device, self.calls))
+        return self.samples[-1]
+
+
+def time_once(call: Prepared, device: Device, calls: int = 1) -> float:
+    """Seconds for each of `calls` runs, with the device idle before and after."""
+    run, collecting = call.run, gc.isenabled()
+    gc.disable()
+    try:
+        device.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            run()
+        device.synchronize()
+        return (time.perf_counter() - start) / calls
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def median_interval(samples: list[float]) -> tuple[float, float, float]:
+    """The median, and the samples that enclose it with 95% confidence."""
+    ordered = sorted(samples)
+    tails = special.bdtr(range(len(ordered)), len(ordered), 0.5)
+    outside = max(int((tails < 0.025).sum()) - 1, 0)
+    return statistics.median(ordered), ordered[outside], ordered[-1 - outside]

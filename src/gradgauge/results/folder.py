@@ -1,0 +1,117 @@
+"""The folder of a report: one command at a time, and nothing in it is lost."""
+
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import filelock
+
+from gradgauge.errors import UsageError
+from gradgauge.files import decoding, digest, read_json, write_atomically
+from gradgauge.results import store
+from gradgauge.results.records import Result
+
+TABLE_NAME, PAGE_NAME = "results.csv", "index.html"
+RUN_FILES = (store.FILE_NAME, TABLE_NAME, PAGE_NAME)
+# Saving costs time in proportion to all results so far, so it gets at most this share.
+_SHARE_FOR_SAVING = 0.02
+_SAME_TO_RESUME = ("commit", "machine", "processor", "versions", "accelerators")
+
+
+@contextmanager
+def claimed(folder: Path, names: Sequence[str], kind: str, version: int) -> Iterator[None]:
+    """Holds a folder in which these files replace only an earlier report. The first is its JSON."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot make the folder {folder}: {error.strerror}") from None
+    lock = filelock.FileLock(folder / ".gradgauge.lock", timeout=0)
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+        lock.acquire()
+    except filelock.Timeout:
+        raise UsageError(
+            f"another gradgauge command is writing to {folder}. Wait, or choose another --out."
+        ) from None
+    except OSError as error:
+        raise UsageError(f"cannot write to the folder {folder}: {error.strerror}") from None
+    try:
+        _require_ours(folder, names, kind, version)
+        yield
+    finally:
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+        lock.release()
+
+
+def _require_ours(folder: Path, names: Sequence[str], kind: str, version: int) -> None:
+    for name in [name for name in names if (folder / name).exists()][:1]:
+        try:
+            with decoding(folder / names[0], read_json(folder / names[0]), kind, version):
+                pass
+        except UsageError as error:
+            raise UsageError(
+                f"will not replace {folder / name}: {error}. Choose another --out."
+            ) from None
+
+
+class RunFolder:
+    """Saves a run as it goes. Until it is complete, it stays clear of a report that is."""
+
+    def __init__(self, out: Path, run: store.Run, *, resume: bool = False) -> None:
+        self._out, self.run, self._next_save = out, run, 0.0
+        file = out / store.FILE_NAME
+        self._unfinished = out / store.PARTIAL if file.exists() and _is_complete(file) else out
+        _require_ours(self._unfinished, RUN_FILES, store.FORMAT, store.FORMAT_VERSION)
+        for folder in (self._unfinished, out) if resume else ():
+            if (folder / store.FILE_NAME).exists():
+                self._resume(store.read_run(folder / store.FILE_NAME), folder)
+                break
+        self._texts = {result.key: store.case_json(result) for result in self.run.results}
+        self._saved = len(self._texts)
+
+    @property
+    def path(self) -> Path:
+        return self._out if self.run.complete else self._unfinished
+
+    def add(self, results: list[Result]) -> None:
+        self.run.results += results
+        self._texts |= {result.key: store.case_json(result) for result in results}
+        if len(self._texts) > self._saved and (start := time.monotonic()) >= self._next_save:
+            self.save()
+            self._next_save = start + (time.monotonic() - start) / _SHARE_FOR_SAVING
+
+    def save(self) -> None:
+        texts = (self._texts[result.key] for result in self.run.results)
+        write_atomically(self.path / store.FILE_NAME, self.run.to_json(texts))
+        self._saved = len(self._texts)
+        for name in (TABLE_NAME, PAGE_NAME):  # They show an earlier run.
+            (self.path / name).unlink(missing_ok=True)
+        if self.path != self._unfinished:
+            for name in RUN_FILES:
+                (self._unfinished / name).unlink(missing_ok=True)
+            with suppress(OSError):
+                self._unfinished.rmdir()
+
+    def _resume(self, earlier: store.Run, folder: Path) -> None:
+        run = self.run
+        now = {"the options": (run.command, run.plan) == (earlier.command, earlier.plan)}
+        now |= {k: run.environment.get(k) == earlier.environment.get(k) for k in _SAME_TO_RESUME}
+        now |= {name: digest(Path(name)) == then for name, then in earlier.files.items()}
+        if not (changed := [name for name, same in now.items() if not same]):
+            run.environment, run.results, run.files = (
+                earlier.environment,
+                earlier.results,
+                earlier.files,
+            )
+        elif not earlier.complete:
+            raise UsageError(
+                f"cannot resume the run in {folder}, since this has changed: {', '.join(changed)}. "
+                "Leave out --resume to start again."
+            )
+
+
+def _is_complete(file: Path) -> bool:
+    return bool(read_json(file).get("complete"))

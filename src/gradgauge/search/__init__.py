@@ -1,0 +1,1 @@
+"""`verify --search`: finding the worst small input, and shrinking it."""

@@ -1,0 +1,1 @@
+"""Where cases come from: a suite, flags on the command line, or a saved case."""

@@ -1,0 +1,86 @@
+"""A small case as a file: its inputs in full, to read and to replay."""
+
+import hashlib
+import json
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgauge.declarations.routine import Routine
+from gradgauge.declarations.workload import Workload
+from gradgauge.files import decoding, read_json, write_atomically
+from gradgauge.inputs.call import Inputs
+
+FORMAT, FORMAT_VERSION = "gradgauge-case", 1
+WORKLOAD = "saved_case"
+# A few rows give a few draws for each call, so more would slow a search to a crawl.
+_DRAWS = 1000
+
+
+@dataclass(frozen=True)
+class SavedCase:
+    routine: str
+    variant: str
+    dtype: str
+    options: dict[str, Any]
+    inputs: Inputs
+    finding: str = ""
+
+    def added_to(self, routine: Routine) -> Routine:
+        """The routine with this case as its only workload."""
+        workload = Workload(
+            WORKLOAD,
+            lambda _: self.inputs,
+            self.options,
+            (self.dtype,),
+            draws=_DRAWS,
+            generated=True,
+        )
+        return replace(routine, workloads=[workload], hard=())
+
+
+def write_case(case: SavedCase, folder: Path) -> Path:
+    """Under a name that depends on its content, so that it replaces no other case."""
+    inputs = {name: _encode(value) for name, value in case.inputs.items()}
+    document = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        **vars(case),
+        "inputs": inputs,
+    }
+    lines = (
+        f" {json.dumps(key)}: {json.dumps(value, allow_nan=False)}"
+        for key, value in document.items()
+    )
+    text = "{\n" + ",\n".join(lines) + "\n}\n"
+    digest = hashlib.sha256(text.encode()).hexdigest()[:8]
+    path = folder / f"{case.routine}-{case.variant}-{case.dtype}-{digest}.json"
+    write_atomically(path, text)
+    return path
+
+
+def read_case(path: Path) -> SavedCase:
+    with decoding(path, read_json(path), FORMAT, FORMAT_VERSION) as document:
+        inputs = {name: _decode(value) for name, value in document["inputs"].items()}
+        routine, variant, dtype = (str(document[key]) for key in ("routine", "variant", "dtype"))
+        return SavedCase(routine, variant, dtype, dict(document["options"]), inputs)
+
+
+def _encode(value: Tensor | list[Tensor]) -> Any:
+    if isinstance(value, list):
+        return [_encode(tensor) for tensor in value]
+    kind = "float" if value.is_floating_point() else "bool" if value.dtype == torch.bool else "int"
+    values = [x if math.isfinite(x) else str(x) for x in value.flatten().tolist()]
+    return {"kind": kind, "shape": list(value.shape), "values": values}
+
+
+def _decode(stored: Any) -> Tensor | list[Any]:
+    if isinstance(stored, list):
+        return [_decode(tensor) for tensor in stored]
+    dtype = {"float": torch.float64, "bool": torch.bool, "int": torch.int64}[stored["kind"]]
+    values = torch.tensor([float(x) for x in stored["values"]], dtype=torch.float64)
+    return values.to(dtype).reshape(stored["shape"])

@@ -1,1 +1,0 @@
-"""Measuring groups of cases in processes that are allowed to die."""

@@ -1,0 +1,102 @@
+"""What was written against release 0.1.0 keeps working, and what it stored still opens.
+
+The archive holds that release's bundled suite, a repository that its `init` made, an asv history,
+the versions of its series, and its optimizers' states.
+"""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+
+import gradgauge as package
+import gradgauge_impl
+from gradgauge.declarations.suite import load_suite
+from gradgauge.engine import series_version
+from support import FIXTURES, ROOT, commit_all, run_module
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    shutil.unpack_archive(FIXTURES / "release-0.1.0.zip", folder)
+    return folder
+
+
+def test_its_suite_verifies_and_runs(gradgauge, release):
+    project = release / "bundled"
+    checked = gradgauge("verify", "--workload=ordinary", "--dtype=float32", cwd=project)
+    assert (checked.status, "Subjects: 22 ok." in checked.out) == (0, True), checked.out
+    timed = gradgauge("run", "--quick", "--workload=2000x50", cwd=project)
+    assert (timed.status, "Subjects: 4 ok." in timed.out) == (0, True), timed.out
+
+
+def test_a_repository_from_its_init_works(gradgauge, release):
+    project = release / "initialised"
+    commit_all(project, "Start")
+    for command in (["verify"], ["run", "--quick"], ["compare", "HEAD", "--budget=0"]):
+        finished = gradgauge(*command, cwd=project)
+        assert finished.status == 0, finished.out + finished.err
+    assert "2 passed" in run_module("pytest", "benchmarks", "--quick", cwd=project).stdout
+    entry = {"__file__": str(project / "benchmarks/asv_suite.py")}
+    exec((project / "benchmarks/asv_suite.py").read_text(), entry)
+    (track,) = (f for f in entry.values() if getattr(f, "benchmark_name", "").endswith("_error"))
+    assert 0 < track("ours", "float32", "cpu", "1") < 1e-6
+
+
+@pytest.mark.parametrize("suite", ["released", "current"])
+def test_the_series_of_time_and_memory_go_on(release, suite):
+    released = json.loads((release / "series_versions.json").read_text())
+    folder = (release / "bundled" if suite == "released" else ROOT) / "benchmarks"
+    for routine in load_suite(folder).routines.values():
+        for workload in routine.workloads:
+            if not workload.name.startswith(("distilgpt2", "cartpole")):  # These use `cached`.
+                name = f"{routine.name}.{workload.name}.time"
+                assert series_version(routine, workload, "time") == released[name], name
+
+
+def test_its_asv_history_opens_whole(release):
+    (file,) = release.glob("history/*/*-*.json")
+    stored = [value for row in json.loads(file.read_text())["results"].values() for value in row[0]]
+    table = package.load(release / "history")
+    assert sorted(table.value.dropna()) == sorted(v for v in stored if v is not None and v == v)
+
+
+@pytest.mark.parametrize("name", ["FusedRMSprop", "GRDA"])
+def test_its_optimizer_states_resume(release, name):
+    saved = torch.load(release / "optimizer_states.pt")[name]
+    params = [weight.requires_grad_() for weight in saved["weights"]]
+    optimizer = getattr(gradgauge_impl, name)(params, **saved["options"], backend="portable")
+    optimizer.load_state_dict(saved["state"])
+    for param, grad in zip(params, saved["grads"], strict=True):
+        param.grad = grad
+    optimizer.step()
+    torch.testing.assert_close(params, saved["next"])
+
+
+def test_its_results_merge_and_draw(gradgauge, tmp_path):
+    (tmp_path / "old").mkdir()
+    shutil.copy(FIXTURES / "results-v1.json", tmp_path / "old/results.json")
+    assert gradgauge("merge", "old", "--out=new", cwd=tmp_path).status in (0, 1)
+    before, after = (package.load(tmp_path / name).value.dropna() for name in ("old", "new"))
+    assert sorted(before) == sorted(after)
+    assert gradgauge("report", "old", cwd=tmp_path).status == 0
+
+
+def test_renamed_fields_keep_their_released_names():
+    variant = package.Variant("v", torch.neg, through=print, lacks=("lr",))
+    assert (variant.adapter, variant.through, variant.lacks) == (print, print, ("lr",))
+    assert replace(variant, lacks=()).unsupported_options == ()
+    assert package.Bound(norm=1, roundings=2).unit_roundoffs == 2
+    routine = package.optimizer_routine(torch.optim.SGD)
+    routine = replace(routine, carrier="master", yardstick="subject", roundings=1)
+    assert (routine.master_weight_key, routine.drift_baseline) == ("master", "subject")
+    assert (routine.carrier, routine.roundings) == ("master", 1)
+
+
+@pytest.mark.parametrize("name", sorted(set(package.__all__) - {"Inputs"}))
+def test_every_export_explains_itself(name):
+    exported = getattr(package, name)
+    assert ">>>" in exported.__doc__ if callable(exported) else exported.__doc__

@@ -1,0 +1,100 @@
+"""One test for each private torch interface, so that a new torch shows which one has changed.
+
+Those that register a back end cannot be undone, and are tested with the stand-in in a worker.
+"""
+
+import re
+from importlib import import_module
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.autograd.profiler import profile
+
+from gradgauge import torch_internals as harness
+from gradgauge_impl import _torch_internals as routines
+from support import ROOT, run_module
+
+
+@pytest.mark.parametrize("package", ["src/gradgauge", "impl/gradgauge_impl"])
+def test_no_other_module_uses_one(package):
+    private = re.compile(r"\btorch(\.\w+)*\._(?!_|foreach_)")
+    users = [f.name for f in (ROOT / package).rglob("*.py") if private.search(f.read_text())]
+    assert [name.lstrip("_") for name in users] == ["torch_internals.py"]
+
+
+def test_pytrees():
+    tree = {"a": (torch.ones(1), None), "b": 2}
+    assert harness.leaves(harness.map_tensors(torch.Tensor.item, tree)) == [1, None, 2]
+
+
+def test_allocations():
+    with profile(use_kineto=True, profile_memory=True) as session:
+        torch.empty(25)
+    (first, taken), (second, freed) = harness.allocations(session)
+    assert (first, taken, freed) == (second, 100, -100)
+
+
+def test_the_dispatcher():
+    assert "aten::add.Tensor" in harness.operation_names()
+    assert harness.has_kernel("aten::add.Tensor", "CPU")
+    assert not harness.has_kernel("aten::add.Tensor", "XLA")
+    assert torch.ops.aten.neg.default.redispatch(harness.CPU_KEYS, torch.ones(())) == -1
+    assert import_module(harness.SLOW_IMPORT)
+
+    class Doubling(harness.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return 2 * func(*args, **(kwargs or {}))
+
+    x = torch.ones(())
+    with Doubling():
+        y = x.neg()
+    assert y == -2
+
+
+def test_negating_a_list():
+    harness.negate_all(tensors := [torch.ones(()), torch.ones(())])
+    assert tensors == [-1, -1]
+
+
+def test_a_back_end_over_host_memory(tmp_path):
+    (tmp_path / "probe.py").write_text(
+        "import torch\nfrom gradgauge import devices, torch_internals as private\n"
+        "print(private.custom_backend_name())\ndevices.open_device('npu-standin')\n"
+        "print(private.custom_backend_name(), private.empty_backend_tensor(torch.half).device.type,"
+        " private.storage_at(8, 'npu:0', 4).nbytes())"
+    )
+    assert run_module("probe", cwd=tmp_path).stdout.split() == ["privateuseone", "npu", "npu", "4"]
+
+
+def test_autocast_and_transforms():
+    assert not routines.any_autocast_enabled()
+    assert not routines.is_transforming()
+    with torch.autocast("cpu"), forward_ad.dual_level():
+        assert routines.any_autocast_enabled()
+        assert routines.is_transforming()
+
+    def inside(x):
+        assert routines.is_transforming()
+        assert routines.is_batched(x)
+        assert routines.any_true(x > 1)
+        return x
+
+    assert not routines.is_batched(torch.vmap(inside)(torch.arange(3)))
+
+
+def test_zero_tensors():
+    x = torch.ones(2, requires_grad=True)
+    assert routines.is_zero_tensor(*torch.autograd.grad(x.sgn().sum(), x))
+    assert not routines.is_zero_tensor(torch.zeros(2))
+
+
+def test_the_layout_guard():
+    matches = routines.layout_guard([torch.ones(2, 3)])
+    assert matches(torch.zeros(2, 3))
+    assert not any(map(matches, (torch.ones(3, 2).T, torch.ones(2, 3).double())))
+
+
+def test_keeping_the_compiler_out():
+    hidden = routines.disable_compiler(lambda x: x + torch.compiler.is_compiling())
+    assert torch.compile(lambda x: hidden(x) + 1, backend="eager")(torch.zeros(())) == 1
