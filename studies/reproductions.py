@@ -1,4 +1,4 @@
-"""Each failure in docs/other-optimizers.md, without gradgauge. It stops if one has been mended."""
+"""Each failure in docs/other-optimizers.md, without gradgauge. It stops if one has been fixed."""
 
 from collections.abc import Callable, Iterable
 from functools import partial

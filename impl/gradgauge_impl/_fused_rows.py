@@ -129,7 +129,7 @@ def _launch(
     scratch = scores.new_empty(size, dtype=torch.float64) if size else scores
     getattr(kernels(module), direction)(
         shares,
-        kernels("elements").SPECIMENS[scores.dtype],
+        kernels("elements").PROTOTYPES[scores.dtype],
         rows,
         classes,
         scores.data_ptr(),

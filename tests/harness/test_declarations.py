@@ -5,7 +5,7 @@ import pytest
 import torch
 from benchmarks import _real
 
-from gradgauge import Unavailable, cached, models
+from gradgauge import Unavailable, cached, function_routine, models
 from gradgauge.cases import Filters, select, thread_count
 from gradgauge.declarations.suite import load_suite
 from gradgauge.engine import series_version
@@ -127,6 +127,17 @@ def test_a_series_ends_only_when_its_measurement_changes(tmp_path, old, new, cha
     before = versions(tmp_path / "before", DECLARATION)
     after = versions(tmp_path / "after", DECLARATION.replace(old, new))
     assert [a != b for a, b in zip(before, after, strict=True)] == changes
+
+
+def test_captured_inputs_and_the_trusted_function_belong_to_the_series():
+    def version(x, against):
+        routine = function_routine(torch.sin, {"0": torch.tensor([x])}, against=against)
+        return series_version(routine, routine.workloads[0], "error")
+
+    assert version(1.0, "torch:sin") == version(1.0, "torch:sin")
+    assert (
+        len({version(1.0, "torch:sin"), version(2.0, "torch:sin"), version(1.0, "torch:cos")}) == 3
+    )
 
 
 def test_cached_inputs_are_made_once_and_again_if_damaged(tmp_path, monkeypatch, capsys):

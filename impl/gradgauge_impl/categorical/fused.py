@@ -83,5 +83,8 @@ def _count_shares(logits: Tensor, work: int) -> int:
 
 def _launch(kernel: str, shares: int, logits: Tensor, chosen: Tensor, *others: int) -> None:
     logits, rows, classes = dense(logits), math.prod(logits.shape[:-1]), logits.shape[-1]
-    run, specimen = getattr(kernels("drawing"), kernel), kernels("elements").SPECIMENS[logits.dtype]
-    run(shares, specimen, rows, classes, logits.data_ptr(), chosen.data_ptr(), *others)
+    run, prototype = (
+        getattr(kernels("drawing"), kernel),
+        kernels("elements").PROTOTYPES[logits.dtype],
+    )
+    run(shares, prototype, rows, classes, logits.data_ptr(), chosen.data_ptr(), *others)

@@ -35,9 +35,9 @@ def sample_scratch_size(classes: int) -> int:
 
 
 @inlined
-def _start_race(specimen: Any) -> Any:
+def _start_race(prototype: Any) -> Any:
     """For each lane: its best score, where that lies, and a NaN if it has met one."""
-    return spread(-np.inf, specimen), spread(0, _WORD), spread(0, specimen)
+    return spread(-np.inf, prototype), spread(0, _WORD), spread(0, prototype)
 
 
 @inlined
@@ -59,10 +59,10 @@ def _winner(race: Any) -> Any:
 
 @Kernel
 def mode(
-    share: int, shares: int, specimen: Any, rows: int, classes: int, logits: int, chosen: int
+    share: int, shares: int, prototype: Any, rows: int, classes: int, logits: int, chosen: int
 ) -> None:
     for index in share_of(rows, share, shares):
-        row, race = advance(pointer(logits, specimen), index * classes), _start_race(specimen)
+        row, race = advance(pointer(logits, prototype), index * classes), _start_race(prototype)
         for start in range(0, classes, LANES):
             race = _enter(race, load_until(row, start, classes, -np.inf), start)
         pointer(chosen, INDEX)[index] = _winner(race)
@@ -81,7 +81,7 @@ def _gumbel(bits: Any) -> Any:
 def noise_mode(
     share: int,
     shares: int,
-    specimen: Any,
+    prototype: Any,
     rows: int,
     classes: int,
     logits: int,
@@ -90,10 +90,10 @@ def noise_mode(
     shown: int,
 ) -> None:
     """The noise follows from the key, the row and the class. It is written to `shown`, if any."""
-    wide = widen(specimen)
+    wide = widen(prototype)
     for index in share_of(rows, share, shares):
-        row, race = advance(pointer(logits, specimen), index * classes), _start_race(specimen)
-        maximum = row_maximum(row, classes, specimen)
+        row, race = advance(pointer(logits, prototype), index * classes), _start_race(prototype)
+        maximum = row_maximum(row, classes, prototype)
         for pair in range(0, classes, 2 * LANES):
             first, second = threefry(lane_numbers() + pair, spread(index, _WORD), key)
             for start in range(pair, min(pair + 2 * LANES, classes), LANES):
@@ -137,7 +137,7 @@ def _weigh_block(row: Any, block: int, classes: int, maximum: Any, weights: Any)
 def sample(
     share: int,
     shares: int,
-    specimen: Any,
+    prototype: Any,
     rows: int,
     classes: int,
     logits: int,
@@ -149,11 +149,11 @@ def sample(
 ) -> None:
     """By inverse CDF in two stages, a block and then a class in it, from one uniform float64."""
     own = scratch + 8 * share * scratch_size
-    weights, masses = pointer(own, widen(specimen)), advance(pointer(own, DOUBLE), _BLOCK)
+    weights, masses = pointer(own, widen(prototype)), advance(pointer(own, DOUBLE), _BLOCK)
     blocks = (classes + _BLOCK - 1) // _BLOCK
     for index in share_of(rows, share, shares):
-        row = advance(pointer(logits, specimen), index * classes)
-        maximum, mass = row_maximum(row, classes, specimen), 0.0
+        row = advance(pointer(logits, prototype), index * classes)
+        maximum, mass = row_maximum(row, classes, prototype), 0.0
         for block in range(blocks):
             masses[block] = _weigh_block(row, block * _BLOCK, classes, maximum, weights)
             mass += masses[block]

@@ -17,7 +17,7 @@ _FLOAT16, _BFLOAT16 = types.int16, types.uint16
 _I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
 
 # A zero of each storage type. Passing one tells a kernel which type to compile for.
-SPECIMENS = {
+PROTOTYPES = {
     torch.float64: np.float64(0),
     torch.float32: np.float32(0),
     torch.float16: np.int16(0),
@@ -31,13 +31,13 @@ def wide_type(stored: Any) -> Any:
 
 
 @intrinsic
-def pointer(_typing: Any, address: Any, specimen: Any) -> Any:
-    """The integer `address` as a pointer to elements of `specimen`'s type."""
+def pointer(_typing: Any, address: Any, prototype: Any) -> Any:
+    """The integer `address` as a pointer to elements of `prototype`'s type."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
 
-    return types.CPointer(specimen)(types.int64, specimen), generate
+    return types.CPointer(prototype)(types.int64, prototype), generate
 
 
 @intrinsic
@@ -71,13 +71,13 @@ def widen(_typing: Any, stored: Any) -> Any:
 
 
 @intrinsic
-def narrow(_typing: Any, value: Any, specimen: Any) -> Any:
-    """`value` rounded to `specimen`'s storage type, ties to even."""
+def narrow(_typing: Any, value: Any, prototype: Any) -> Any:
+    """`value` rounded to `prototype`'s storage type, ties to even."""
 
     def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        return emit_narrowing(builder, args[0], specimen)
+        return emit_narrowing(builder, args[0], prototype)
 
-    return specimen(wide_type(specimen), specimen), generate
+    return prototype(wide_type(prototype), prototype), generate
 
 
 def call(builder: Any, name: str, result: Any, *args: Any) -> Any:

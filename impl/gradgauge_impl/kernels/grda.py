@@ -24,7 +24,7 @@ def step(
     share: int,
     shares: int,
     offsets: Any,
-    specimen: Any,
+    prototype: Any,
     weights: Any,
     grads: Any,
     scalars: Any,
@@ -32,8 +32,8 @@ def step(
 ) -> None:
     lr, thresholds = scalars[0], scalars[1:]
     for tensor in range(len(weights)):
-        weight = pointer(weights[tensor], specimen)
-        grad = pointer(grads[tensor], specimen)
+        weight = pointer(weights[tensor], prototype)
+        grad = pointer(grads[tensor], prototype)
         accumulator = pointer(accumulators[tensor], scalars[0])
         threshold = thresholds[tensor]
 

@@ -38,9 +38,9 @@ def scratch_size(options: list[float]) -> int:
 
 
 @inlined
-def row_maximum(row: Any, classes: int, specimen: Any) -> Any:
+def row_maximum(row: Any, classes: int, prototype: Any) -> Any:
     """Passes over NaN."""
-    best = spread(-np.inf, specimen)
+    best = spread(-np.inf, prototype)
     for start in range(0, classes, LANES):
         logits = load_until(row, start, classes, -np.inf)
         best = where(logits > best, logits, best)
@@ -65,7 +65,7 @@ def _add(running: Any, lost: Any, term: Any) -> Any:
 def forward(
     share: int,
     shares: int,
-    specimen: Any,
+    prototype: Any,
     rows: int,
     classes: int,
     logits: int,
@@ -76,10 +76,10 @@ def forward(
     values: int,
 ) -> None:
     """-log p, or without `actions` the entropy."""
-    zero = spread(0, specimen)
+    zero = spread(0, prototype)
     for index in share_of(rows, share, shares):
-        row = advance(pointer(logits, specimen), index * classes)
-        maximum = row_maximum(row, classes, specimen)
+        row = advance(pointer(logits, prototype), index * classes)
+        maximum = row_maximum(row, classes, prototype)
         mass, lost_mass, moment, lost_moment = zero, zero, zero, zero
         for block in range(0, classes, _BLOCK):
             block_mass, block_moment = zero, zero
@@ -104,7 +104,7 @@ def forward(
 def backward(
     share: int,
     shares: int,
-    specimen: Any,
+    prototype: Any,
     rows: int,
     classes: int,
     logits: int,
@@ -116,10 +116,10 @@ def backward(
     gradient: int,
 ) -> None:
     """p - one_hot(action), or without `actions` p * (mean - shifted)."""
-    wide, own_rows = widen(specimen), share_of(rows, share, shares)
+    wide, own_rows = widen(prototype), share_of(rows, share, shares)
     for index in own_rows:
-        row = advance(pointer(logits, specimen), index * classes)
-        out = advance(pointer(gradient, specimen), index * classes)
+        row = advance(pointer(logits, prototype), index * classes)
+        out = advance(pointer(gradient, prototype), index * classes)
         kept, weight = advance(pointer(memo, DOUBLE), 3 * index), pointer(upstream, wide)[index]
         maximum, factor, mean = narrow(kept[0], wide), weight / kept[1], narrow(kept[2], wide)
         action = pointer(actions, INDEX)[index] if actions else 0

@@ -37,7 +37,7 @@ def step(
     share: int,
     shares: int,
     offsets: Any,
-    specimen: Any,
+    prototype: Any,
     weights: Any,
     grads: Any,
     scalars: Any,
@@ -48,8 +48,8 @@ def step(
 ) -> None:
     lr, alpha, one_minus_alpha, eps, weight_decay, momentum, sign = scalars
     for tensor in range(len(weights)):
-        weight = pointer(weights[tensor], specimen)
-        grad = pointer(grads[tensor], specimen)
+        weight = pointer(weights[tensor], prototype)
+        grad = pointer(grads[tensor], prototype)
         spread = pointer(spreads[tensor], scalars[0])
         if means is not None:
             mean = pointer(means[tensor], scalars[0])
@@ -68,7 +68,7 @@ def step(
             if masters is not None:
                 # A weight that its master no longer rounds to was set from outside, and wins.
                 precise = load_until(master, i, stop, 0)
-                w = where(rounded(precise, specimen) == w, precise, w)
+                w = where(rounded(precise, prototype) == w, precise, w)
             g = sign * load_until(grad, i, stop, 0)
             if weight_decay != 0:
                 g = g + weight_decay * w

@@ -48,21 +48,21 @@ def _typed_residuals(losses: int | None, stride: int, fitted: int, centre: int) 
 
 
 @inlined
-def _row(samples: Any, residuals: Any, specimen: Any, rows: Any, place: int) -> Any:
-    own = advance(pointer(samples[0], specimen), rows[place] * samples[1])
+def _row(samples: Any, residuals: Any, prototype: Any, rows: Any, place: int) -> Any:
+    own = advance(pointer(samples[0], prototype), rows[place] * samples[1])
     if residuals is None:
-        return own, own, widen(specimen)
-    loss = advance(pointer(residuals[0], specimen), rows[place] * residuals[1])
-    return own, loss, pointer(residuals[2], widen(specimen))[place]
+        return own, own, widen(prototype)
+    loss = advance(pointer(residuals[0], prototype), rows[place] * residuals[1])
+    return own, loss, pointer(residuals[2], widen(prototype))[place]
 
 
 @inlined
-def _four_rows(samples: Any, residuals: Any, specimen: Any, rows: Any, i: int, last: int) -> Any:
+def _four_rows(samples: Any, residuals: Any, prototype: Any, rows: Any, i: int, last: int) -> Any:
     return (
-        _row(samples, residuals, specimen, rows, min(i, last)),
-        _row(samples, residuals, specimen, rows, min(i + 1, last)),
-        _row(samples, residuals, specimen, rows, min(i + 2, last)),
-        _row(samples, residuals, specimen, rows, min(i + 3, last)),
+        _row(samples, residuals, prototype, rows, min(i, last)),
+        _row(samples, residuals, prototype, rows, min(i + 1, last)),
+        _row(samples, residuals, prototype, rows, min(i + 2, last)),
+        _row(samples, residuals, prototype, rows, min(i + 3, last)),
     )
 
 
@@ -87,7 +87,7 @@ def _fetch(row: Any, residuals: Any, start: int) -> None:
 def product(
     share: int,
     shares: int,
-    specimen: Any,
+    prototype: Any,
     count: int,
     columns: int,
     chosen: int,
@@ -110,7 +110,7 @@ def product(
     M is `matrix`, or with `losses` the residuals.
     """
     samples, residuals = (matrix, row_stride), _residuals(losses, loss_stride, fitted, centre)
-    wide, zero = widen(specimen), spread(0, specimen)
+    wide, zero = widen(prototype), spread(0, prototype)
     rows, image, v = pointer(chosen, INDEX), pointer(images, wide), pointer(vector, wide)
     recent = advance(pointer(partial_sums, wide), share * width)
     settled = advance(pointer(sums, DOUBLE), share * width)
@@ -124,8 +124,8 @@ def product(
         i = (groups.stop - 1 - done if backwards else groups.start + done) * _TOGETHER
         # Past the end, the last row stands in with weight 0.
         j, k, m = min(i + 1, last), min(i + 2, last), min(i + 3, last)
-        a, b, c, d = _four_rows(samples, residuals, specimen, rows, i, last)
-        ahead = _four_rows(samples, residuals, specimen, rows, max(i + stride, 0), last)
+        a, b, c, d = _four_rows(samples, residuals, prototype, rows, i, last)
+        ahead = _four_rows(samples, residuals, prototype, rows, max(i + stride, 0), last)
         if vector:
             dot_a, dot_b, dot_c, dot_d = zero, zero, zero, zero
             for start in range(0, columns, LANES):

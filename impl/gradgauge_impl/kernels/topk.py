@@ -178,7 +178,7 @@ def _options(options: Any) -> Any:
 def forward(
     share: int,
     shares: int,
-    specimen: Any,
+    prototype: Any,
     rows: int,
     classes: int,
     scores: int,
@@ -190,9 +190,9 @@ def forward(
 ) -> None:
     """The loss, or without `targets` the two logarithms."""
     k, rate, tau, alpha = _options(options)
-    work, out = _carve(scratch, share, k, widen(specimen)), pointer(values, widen(specimen))
+    work, out = _carve(scratch, share, k, widen(prototype)), pointer(values, widen(prototype))
     for index in share_of(rows, share, shares):
-        row = advance(pointer(scores, specimen), index * classes)
+        row = advance(pointer(scores, prototype), index * classes)
         kept = advance(pointer(memo, DOUBLE), index * (_BEFORE_POLYNOMIAL + k + 1))
         target = pointer(targets, INDEX)[index] if targets else -1
         count, lower, upper = _summarise(row, classes, target, k, rate, kept, work)
@@ -222,14 +222,14 @@ def _spread_gradient(
     lower: float, upper: float,
 ) -> None:  # fmt: skip
     """Writes `lower` times the gradient of log S_{k-1} plus `upper` times that of log S_k."""
-    specimen, kth = row[0], kept[1]
-    cut = narrow(kept[0], widen(specimen))
+    prototype, kth = row[0], kept[1]
+    cut = narrow(kept[0], widen(prototype))
     count, _ = collect_leaders(row, classes, target, 2 * k, cut, work.values, work.places)
     if not kth > -np.inf:  # Only S_{k-1} can be there, with every unmasked class in it.
         for place in range(classes):
-            out[place] = narrow(kth if np.isnan(kth) else 0.0, specimen)
+            out[place] = narrow(kth if np.isnan(kth) else 0.0, prototype)
         for leader in range(count if count == k - 1 else 0):
-            out[work.places[leader]] = narrow(lower, specimen)
+            out[work.places[leader]] = narrow(lower, prototype)
         return
 
     whole = _multiply_leaders(count, k, kth, rate, advance(kept, _BEFORE_POLYNOMIAL), work)
@@ -244,7 +244,7 @@ def _spread_gradient(
         series[term] = 0.0 if abs(coefficient) < _NEARLY_ZERO else coefficient
     for start in range(0, classes, LANES):
         prefetch(row, classes + start)
-        slope = spread(0, specimen)
+        slope = spread(0, prototype)
         if step > 0:
             odds = _crowd_odds(row, start, classes, target, cut, rate)
             for term in range(k - 1, -1, -1):
@@ -263,14 +263,14 @@ def _spread_gradient(
             higher = adjoint[power + 1]
             share += higher * before[power]
             adjoint[power] = tails * adjoint[power] + heads * higher
-        out[work.places[leader]] = narrow(heads * share, specimen)
+        out[work.places[leader]] = narrow(heads * share, prototype)
 
 
 @Kernel
 def backward(
     share: int,
     shares: int,
-    specimen: Any,
+    prototype: Any,
     rows: int,
     classes: int,
     scores: int,
@@ -282,10 +282,10 @@ def backward(
     gradient: int,
 ) -> None:
     k, rate, _, _ = _options(options)
-    work, weights = _carve(scratch, share, k, widen(specimen)), pointer(upstream, widen(specimen))
+    work, weights = _carve(scratch, share, k, widen(prototype)), pointer(upstream, widen(prototype))
     for index in share_of(rows, share, shares):
-        row = advance(pointer(scores, specimen), index * classes)
-        out = advance(pointer(gradient, specimen), index * classes)
+        row = advance(pointer(scores, prototype), index * classes)
+        out = advance(pointer(gradient, prototype), index * classes)
         kept = advance(pointer(memo, DOUBLE), index * (_BEFORE_POLYNOMIAL + k + 1))
         if targets:
             target, upper = pointer(targets, INDEX)[index], weights[index] * kept[2] / k
@@ -294,4 +294,4 @@ def backward(
             target, lower, upper = -1, np.float64(weights[2 * index]), weights[2 * index + 1]
         _spread_gradient(row, out, classes, target, k, rate, kept, work, lower, upper)
         if targets:
-            out[target] = narrow(lower, specimen)
+            out[target] = narrow(lower, prototype)

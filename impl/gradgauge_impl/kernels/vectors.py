@@ -200,13 +200,13 @@ def store_until(_typing: Any, target: Any, start: Any, stop: Any, vector: Any) -
 
 
 @intrinsic
-def spread(_typing: Any, value: Any, specimen: Any) -> Any:
-    """`value` in every lane, in the type that `specimen` widens to."""
+def spread(_typing: Any, value: Any, prototype: Any) -> Any:
+    """`value` in every lane, in the type that `prototype` widens to."""
 
     def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         return _splat(builder, args[0])
 
-    return Vector(wide_type(specimen))(wide_type(specimen), specimen), generate
+    return Vector(wide_type(prototype))(wide_type(prototype), prototype), generate
 
 
 @intrinsic
@@ -241,25 +241,25 @@ def square_root(_typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def rounded(_typing: Any, vector: Any, specimen: Any) -> Any:
-    """The values that `specimen`'s type would store."""
+def rounded(_typing: Any, vector: Any, prototype: Any) -> Any:
+    """The values that `prototype`'s type would store."""
 
     def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        return emit_widening(builder, emit_narrowing(builder, args[0], specimen), specimen)
+        return emit_widening(builder, emit_narrowing(builder, args[0], prototype), prototype)
 
-    return vector(vector, specimen), generate
+    return vector(vector, prototype), generate
 
 
 @intrinsic
-def convert(_typing: Any, vector: Any, specimen: Any) -> Any:
-    """Integers or float32 as the floats of `specimen`'s type, which is at least as wide."""
+def convert(_typing: Any, vector: Any, prototype: Any) -> Any:
+    """Integers or float32 as the floats of `prototype`'s type, which is at least as wide."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         is_float = isinstance(vector.element, types.Float)
         change = builder.fpext if is_float else builder.sitofp
         return change(args[0], context.get_value_type(signature.return_type))
 
-    return Vector(specimen)(vector, specimen), generate
+    return Vector(prototype)(vector, prototype), generate
 
 
 @intrinsic

@@ -20,7 +20,7 @@ def run_kernel(name: str, batch: Batch, scalars: Sequence[float], buffers: Seque
     kernels(name).step(
         kernels("threads").count_shares(int(batch.offsets[-1])),
         batch.offsets,
-        kernels("elements").SPECIMENS[batch.kind.dtype],
+        kernels("elements").PROTOTYPES[batch.kind.dtype],
         batch.addresses if batch.kind.aligned else addresses(weights),
         addresses(grads),
         np.array(scalars, np.float64 if batch.kind.dtype == torch.float64 else np.float32),

@@ -50,7 +50,7 @@ class Rows:
         """images = M vector, if there is a vector. Leaves scale * M^T images in `sums`."""
         shares, width = self.sums.shape
         kernels("samples").product(
-            shares, kernels("elements").SPECIMENS[self._matrix.dtype], self.count, self.columns,
+            shares, kernels("elements").PROTOTYPES[self._matrix.dtype], self.count, self.columns,
             self.chosen.data_ptr(), self._backwards, *self.layout, *residuals,
             0 if vector is None else vector.data_ptr(), images.data_ptr(), scale,
             width, self._recent.data_ptr(), self._sums.data_ptr(),

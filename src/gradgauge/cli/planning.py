@@ -45,7 +45,8 @@ class Plan:
 
 def filters_of(selection: Selection, *, quick: bool = False, hard: bool = False) -> Filters:
     kinds = ("routine", "variant", "workload", "dtype", "device", "threads")
-    return Filters(*[*(getattr(selection, kind) or () for kind in kinds), quick, hard])
+    given: list[Any] = [*(getattr(selection, kind) or () for kind in kinds), quick, hard]
+    return Filters(*given)
 
 
 def make_plan(

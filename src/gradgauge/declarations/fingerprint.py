@@ -19,9 +19,10 @@ import torch
 # Code of these is described by the environment, not by the fingerprint.
 _LIBRARIES = {"torch", "numpy", "scipy", *sys.stdlib_module_names, "gradgauge"}
 # These parts of the harness make inputs, so their code counts.
-_INPUT_MAKERS = tuple(
-    f"gradgauge.declarations.{name}" for name in ("models", "histories", "hard", "regimes")
-)
+_INPUT_MAKERS = {
+    *(f"gradgauge.declarations.{name}" for name in ("models", "histories", "hard", "regimes")),
+    *(f"gradgauge.sources.{name}" for name in ("captured", "optimizers")),
+}
 
 
 def fingerprint(*parts: Any) -> str:

@@ -90,6 +90,10 @@ class Variant:
         bound = partial(with_state(target, state), **self.options)
         return bound if self.adapter is None else partial(self.adapter, bound)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the target, so that a variant can also be a routine's oracle."""
+        return self.load()(*args, **kwargs)
+
 
 def with_state(target: Callable[..., Any], state: Any) -> Callable[..., Any]:
     if not (state and isinstance(target, torch.nn.Module)):

@@ -39,11 +39,10 @@ class Targets:
     def declaration(self, adapter: Callable[..., Any] | None = None) -> dict[str, Any]:
         """What the two kinds of routine declare alike."""
         variants = self.variants(adapter)
-        oracle = variants[-1]
         return {
             "name": self.name,
             "variants": variants,
-            "oracle": lambda *args, **kwargs: oracle.load()(*args, **kwargs),
+            "oracle": variants[-1],
             "bound_from": None if self.against is None else "against",
             "note": ROUNDING_ALONE if self.against is None else "",
             "oracle_is_subject": self.against is None,
