@@ -44,14 +44,14 @@ def peak(run):
 
 def lane_by_lane(function, values):
     @numba.njit
-    def apply(address, count, specimen):
-        data = elements.pointer(address, specimen)
+    def apply(address, count, prototype):
+        data = elements.pointer(address, prototype)
         for start in range(0, count, vectors.LANES):
             loaded = vectors.load_until(data, start, count, 1)
             vectors.store_until(data, start, count, function(loaded))
 
     result = values.clone()
-    apply(result.data_ptr(), len(result), elements.SPECIMENS[values.dtype])
+    apply(result.data_ptr(), len(result), elements.PROTOTYPES[values.dtype])
     return result
 
 
