@@ -19,7 +19,7 @@ _HISTORY_BRANCH = "asv-history"
 
 
 def install(session: nox.Session, extras: str) -> None:
-    session.install("--no-compile", *PINS, "--editable", f".[{extras}]")
+    session.install("--no-compile", *PINS, "--editable", f".[{extras}]" if extras else ".")
     # pip would compile on one core, and the libraries' own tests too. Status 1 means that a file
     # is for a newer Python.
     compile_all = ("python", "-m", "compileall", "-qq", "-j0", "-x", "site-packages/.*/tests/")
@@ -30,7 +30,7 @@ def install(session: nox.Session, extras: str) -> None:
 @nox.session
 def run(session: nox.Session) -> None:
     """Measure every routine, on real inputs too. Arguments after -- go to `gradgauge run`."""
-    install(session, "real")
+    install(session, "" if "--quick" in session.posargs else "real")
     session.run("gradgauge", "run", *session.posargs)
 
 
