@@ -86,6 +86,14 @@ def optimizers(session: nox.Session) -> None:
 
 
 @nox.session
+def functions(session: nox.Session) -> None:
+    """Verify other projects' functions, and count catches. Words after -- choose the studies."""
+    install(session, "real")
+    session.install("--no-deps", "liger-kernel==0.8.7")  # Its chunked losses need no Triton.
+    session.run("python", "-m", "studies.functions", *session.posargs)
+
+
+@nox.session
 def faults(session: nox.Session) -> None:
     """Check that `verify` catches every planted fault. Words after -- choose among them."""
     install(session, "test")

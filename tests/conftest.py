@@ -12,7 +12,13 @@ from support import ROOT
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
-SLOWEST_FILES = ["test_init.py", "test_standin.py", "test_verify.py", "test_asv.py"]
+SLOWEST_FILES = [
+    "test_init.py",
+    "test_functions.py",
+    "test_standin.py",
+    "test_verify.py",
+    "test_asv.py",
+]
 
 
 def pytest_collection_modifyitems(items):

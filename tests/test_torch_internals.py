@@ -98,3 +98,21 @@ def test_the_layout_guard():
 def test_keeping_the_compiler_out():
     hidden = routines.disable_compiler(lambda x: x + torch.compiler.is_compiling())
     assert torch.compile(lambda x: hidden(x) + 1, backend="eager")(torch.zeros(())) == 1
+
+
+def test_versions_and_written_arguments():
+    x = torch.zeros(2)
+    assert harness.version(x.add_(1)) == 1
+    assert harness.written_arguments(torch.ops.aten.add_.Tensor, (x, 1), {}) == [x]
+    assert harness.written_arguments(torch.ops.aten.add.Tensor, (x, 1), {}) == []
+    assert harness.map_leaves(str, {"a": [1]}) == {"a": ["1"]}
+
+
+def test_the_arguments_of_a_custom_operator():
+    @torch.library.custom_op("gradgauge_tests::scaled", mutates_args=())
+    def scaled(x: torch.Tensor, by: float) -> torch.Tensor:
+        return by * x
+
+    assert harness.operator_arguments(scaled) == ["x", "by"]
+    assert harness.operator_arguments(torch.ops.gradgauge_tests.scaled) == ["x", "by"]
+    assert harness.operator_arguments(torch.sin) is None

@@ -15,10 +15,10 @@ from gradgauge.cases import Filters, select
 from gradgauge.declarations.project import Project
 from gradgauge.declarations.routine import FunctionRoutine, OptimizerRoutine, Routine
 from gradgauge.devices import open_device
+from gradgauge.drivers.base import SKIPPED
 from gradgauge.engine import evaluate
 from gradgauge.errors import UsageError
-from gradgauge.inputs.call import on_host
-from gradgauge.inputs.tensor_files import read_tensors
+from gradgauge.inputs.tensor_files import as_inputs, read_inputs
 from gradgauge.metrics import timing
 from gradgauge.metrics.definitions import ACCURACY, METRICS
 from gradgauge.results.records import Result, why_not_vouched
@@ -59,19 +59,24 @@ def optimizer_routine(
 
 def function_routine(
     function: Target,
-    inputs: Mapping[str, Tensor] | str | os.PathLike[str],
+    inputs: Mapping[str, Any] | Sequence[Any] | Tensor | str | os.PathLike[str],
     *,
     against: Target | None = None,
     options: Mapping[str, Any] | None = None,
+    skip: Names = (),
 ) -> FunctionRoutine:
-    """Declare a routine for any function, as `--function` does.
+    """Declare a routine for any function or module, as `--function` does.
+
+    Hard values, shapes, memory layouts and ways of calling are derived from the one example.
 
     Args:
-        function: The function under test, or "module:name".
-        inputs: Its tensors by name, or the path of a file that holds them.
+        function: The function or `nn.Module` under test, or "module:name".
+        inputs: Its arguments by name or in order, or the path of a file that holds them. If any
+            tensor is marked `requires_grad`, only the marked ones are differentiated.
         against: A trusted function. Its float64 run gives the right answer. Without one, only the
             rounding of `function` is checked.
         options: Keyword arguments for both.
+        skip: Names of checks or workloads to leave out, such as "second derivative".
 
     Returns:
         A routine for `assert_accurate` and `measure`, or for a suite.
@@ -81,9 +86,11 @@ def function_routine(
     ('x',)
     """
     targets = Targets(function, against, options or {})
-    tensors = on_host(dict(inputs)) if isinstance(inputs, Mapping) else read_tensors(Path(inputs))
+    from_file = isinstance(inputs, str | os.PathLike)
+    given = read_inputs(Path(str(inputs))) if from_file else as_inputs(inputs, "`inputs`")
     with _torch_state_kept():
-        return declare_function(targets, examine_function(targets, tensors), tensors)
+        routine = declare_function(targets, examine_function(targets, given), given)
+    return replace(routine, skip=tuple(_listed(skip)))
 
 
 def measure(
@@ -134,6 +141,7 @@ def assert_accurate(
     dtype: Names = (),
     device: Names = (),
     seed: int = 0,
+    skip: Names = (),
 ) -> None:
     """Check the accuracy of a routine's subjects, as `gradgauge verify` does. Use it in a test.
 
@@ -146,6 +154,7 @@ def assert_accurate(
         dtype: Dtypes to check. By default, the routine's usual ones.
         device: Devices to use in place of the CPU.
         seed: The seed of the inputs.
+        skip: Names of checks or workloads to leave out.
 
     Raises:
         AssertionError: A variant is wrong. The message lists each cause.
@@ -157,36 +166,31 @@ def assert_accurate(
     from gradgauge.reports import findings  # asv's side does without pandas.
 
     __tracebackhide__ = True
+    routine = replace(routine, skip=(*routine.skip, *_listed(skip)))
     subjects = _listed(variant) or [
         each.name for each in routine.variants if each.role == "subject"
     ]
     filters = Filters((), subjects, _listed(workload), _listed(dtype), _listed(device), hard=True)
     results = _results(routine, filters, ACCURACY, seed=seed, thorough=True)
-    results = [
-        replace(result, role="subject") for result in results
-    ]  # A chosen peer must pass too.
+    # A peer that was chosen by name must pass too.
+    results = [replace(result, role="subject") for result in results]
     tables = Tables.of_run(Run({}, results))
     if any(result.fails_the_run for result in results):
         lines = []
         for finding in findings.findings(tables, tables.cases):
             case = finding.example
-            names = [
-                "variant",
-                "workload",
-                "dtype",
-                *["device"] * bool(device),
-                *["seed"] * bool(seed),
-            ]
+            names = ["variant", "workload", "dtype"]
+            names += ["device"] * bool(device) + ["seed"] * bool(seed)
             replay = ", ".join(f"{name}={getattr(case, name)!r}" for name in names)
             details = (*finding.details(), f"replay: assert_accurate(..., {replay})")
             lines += [finding.heading, *(f"  {line}" for line in details)]
         raise AssertionError("\n".join(lines))
     if doubt := why_not_vouched(results):
         raise UsageError(doubt)
-    notable = tables.metrics.case_id.isin(tables.checks.case_id[tables.checks.remark != ""])
-    for line in findings.omissions(
-        tables.where(tables.metrics[notable | (tables.metrics.status != "ok")])
-    ):
+    checks, metrics = tables.checks, tables.metrics
+    remarked = checks.case_id[(checks.remark != "") | (checks.why_unchecked == SKIPPED)]
+    notable = metrics[metrics.case_id.isin(remarked) | (metrics.status != "ok")]
+    for line in findings.omissions(tables.where(notable)):
         warnings.warn(line, stacklevel=2)
 
 

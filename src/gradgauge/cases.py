@@ -132,7 +132,8 @@ def _candidates(routine: Routine, filters: Filters) -> Sequence[Workload]:
         return routine.workloads
     typed = set(map(_folded, filters.workloads))
     named = [w for w in routine.workloads if routine.hard and _folded(w.name) in typed]
-    return [*routine.hard_workloads, *named]
+    hard = {workload.name: workload for workload in routine.hard_workloads}
+    return [*hard.values(), *(workload for workload in named if workload.name not in hard)]
 
 
 def _groups(
@@ -188,3 +189,9 @@ def matching(kind: str, patterns: Sequence[str], names: Iterable[str]) -> list[s
 
 def _folded(name: str) -> str:
     return name.lower().replace("-", "_")
+
+
+def is_named(name: str, pattern: str, *, whole: bool) -> bool:
+    """For `--skip`. Unless `whole`, "second-derivative" also names "second derivative by x"."""
+    name, pattern = (re.sub(r"[^\w*?]+|_", " ", text.lower()).strip() for text in (name, pattern))
+    return fnmatchcase(name, pattern) or (not whole and fnmatchcase(name, f"{pattern} *"))

@@ -20,7 +20,7 @@ from gradgauge.declarations.routine import (
 )
 from gradgauge.declarations.variant import Variant
 from gradgauge.declarations.workload import Workload
-from gradgauge.drivers.base import Driver
+from gradgauge.drivers.base import Driver, Prepared
 from gradgauge.drivers.function import FunctionDriver
 from gradgauge.drivers.optimizer import OptimizerDriver
 from gradgauge.drivers.sampler import SamplerDriver
@@ -147,12 +147,21 @@ def _measure_costs(
     """The first call, memory and counts of each variant, and then the time of all in turns."""
     device, timers = driver.device, {}
     counted = cases.wanted("first call") & {"operations", "host_syncs"}
+
+    def clock(run: Callable[[], object]) -> float:
+        return timing.time_once(Prepared(run), device)
+
     for variant, result in cases.remaining():
         seen = cases.seen[variant.name]
         with cases.guard(variant.name):
-            seen.prepared = driver.prepare(variant)
+            checked = schedule and cases.wanted("accuracy") and variant.role != "reference"
+            seen.prepared = (
+                driver.prepare_checked(variant, clock) if checked else driver.prepare(variant)
+            )
             with device.watching_fallbacks() as fallbacks:
-                seen.first_call = timing.time_once(seen.prepared, device)
+                seen.first_call = (
+                    seen.prepared.first() if seen.prepared.first else clock(seen.prepared.run)
+                )
                 seen.counts = tracing.trace(seen.prepared.run, device) if counted else None
             result.fallbacks = sorted(fallbacks) or None
             cases.read(variant.name, "first call")
@@ -177,7 +186,9 @@ def _measure_costs(
             seen = cases.seen[variant.name]
             seen.timer, seen.traffic = timers[variant.name], traffic
             seen.stream = None if variant.role == "reference" else timers.get(_STREAM)
-            cases.read(variant.name, "timing")
+            with cases.guard(variant.name):
+                seen.timer.conclude()
+                cases.read(variant.name, "timing")
             seen.timer = seen.stream = None  # The oracle needs their memory.
 
 

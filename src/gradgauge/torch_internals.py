@@ -24,6 +24,33 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return _pytree.tree_map_only(Tensor, function, tree)
 
 
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    return _pytree.tree_map(function, tree)
+
+
+def version(tensor: Tensor) -> int:
+    """How often it has been overwritten."""
+    return tensor._version
+
+
+def operator_arguments(target: Any) -> list[str] | None:
+    """The names of a `torch.library` operator's arguments. It is None for any other callable."""
+    operator = getattr(target, "_opoverload", target)
+    if isinstance(operator, torch._ops.OpOverloadPacket):
+        operator = getattr(operator, operator.overloads()[0])
+    if not isinstance(operator, torch._ops.OpOverload) or operator.namespace == "aten":
+        return None
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def written_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    declared = operation._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    return [
+        given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write
+    ]
+
+
 def allocations(profile: Any) -> list[tuple[int, int]]:
     """The address and size of each block, in time order. A freed block has a negative size."""
 

@@ -69,7 +69,7 @@ def test_a_nan_that_a_trusted_function_shares_is_unchecked_and_no_pass():
     )
     assert "error" not in result_of(routine).metrics
     with pytest.raises(UsageError, match="value: the oracle gives no finite value"):
-        assert_accurate(routine)
+        assert_accurate(routine, workload="captured")
 
 
 def test_the_finite_rest_is_still_checked_and_a_number_may_differ_from_a_nan():
@@ -116,10 +116,11 @@ def test_an_optimizer_may_break_down_in_float16_only_where_the_trusted_one_does(
 
 
 def test_empty_inputs_check_nothing():
+    routine = function_routine(lambda x: 5 * x, {"x": randn(0, 10)}, against=functional.silu)
     with pytest.raises(UsageError, match="the tensors are empty"):
-        assert_accurate(
-            function_routine(lambda x: 5 * x, {"x": randn(0, 10)}, against=functional.silu)
-        )
+        assert_accurate(routine, workload="captured")
+    with pytest.raises(AssertionError, match="should be"):
+        assert_accurate(routine)
 
 
 @pytest.mark.parametrize(

@@ -196,7 +196,7 @@ def test_from_python():
 
 def test_an_oracle_without_a_second_derivative_blames_no_one():
     def attention(q, k, v):
-        return (q @ k.mT / 8**0.5).softmax(-1) @ v
+        return (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v
 
     inputs = {name: randn(1, 2, 5, 8, seed=seed) for seed, name in enumerate("qkv")}
     trusted = functional.scaled_dot_product_attention

@@ -37,6 +37,7 @@ def grade(
     *,
     scale: Tensor | float = 1.0,
     must_be_finite: bool = False,
+    further_limits: Iterable[Limit] = (),
 ) -> Check:
     """Compare a result with the oracle's, as a judge or an invariant may need to.
 
@@ -49,6 +50,7 @@ def grade(
         bound: The error that is allowed.
         scale: Multiplies the bound's `absolute` limit.
         must_be_finite: Fail a NaN or an infinity even where the oracle has the same.
+        further_limits: With a bound on the norm, other limits on it. The largest applies.
 
     Returns:
         The `Check`, with the errors, the worst element and the limit that was applied.
@@ -70,8 +72,8 @@ def grade(
     slack = rounding(want, got.dtype) if half else _ZERO
     if bound.norm:
         size = finite_l2(want)
-        limit = by_norm(bound.share(got.dtype), size)
-        return compare(quantity, [Piece("", got, want, slack)], [limit], size, must_be_finite)
+        limits = [by_norm(bound.share(got.dtype), size), *further_limits]
+        return compare(quantity, [Piece("", got, want, slack)], limits, size, must_be_finite)
 
     factor = precision(got.dtype)
     allowed = (bound.relative * want.abs()).clamp_min(bound.absolute * torch.as_tensor(scale))

@@ -86,6 +86,9 @@ def relative_to_baseline(check: Check, baseline: Check, name: str, *, excuse: bo
             check = replace(check.finite_part, remark=remark, optional=check.optional)
         baseline = baseline.finite_part
     room = TIMES_THE_BASELINE * baseline.bound_used
+    mine, theirs = check.limit, baseline.limit
+    if mine and theirs and mine.kind != "element" and mine.value:  # They may differ in kind.
+        room *= theirs.value / mine.value
     if room <= 1 or WORST in (check.bound_used, baseline.bound_used):
         return check
     origin, wrong = f"{TIMES_THE_BASELINE} times the error of {name!r}", check.wrong_answer_used

@@ -21,7 +21,7 @@ from gradgauge.metrics.definitions import ACCURACY, METRICS
 from gradgauge.reports import files, terminal
 from gradgauge.results import store
 from gradgauge.results.folder import PAGE_NAME, RUN_FILES, RunFolder, claimed
-from gradgauge.results.records import why_not_vouched
+from gradgauge.results.records import unused_skips, why_not_vouched
 from gradgauge.results.tables import Tables
 from gradgauge.sources.saved_case import read_case
 
@@ -53,7 +53,7 @@ def verify(
         filters = replace(filters, routines=(), workloads=(), variants=variants, dtypes=dtypes)
         if case.resolve().parent == (out / store.CASES).resolve():
             out /= store.REPLAY
-    elif search:
+    elif search and not selection.function:  # A function is searched in its example's dtype.
         filters = replace(filters, dtypes=filters.dtypes or ["float32"])
     plan = make_plan(selection, filters, saved_case=case)
     groups = _searchable(plan) if search else plan.groups
@@ -137,6 +137,8 @@ def _measure(
             run.complete = places.keys() <= {result.key for result in run.results}
             if run.results:
                 folder.save()
+        for name in unused_skips(source.skip, run.results):
+            errors.print(f"--skip {name!r} names no check and no workload here.", soft_wrap=True)
         elsewhere = set(_keys(plan.groups)) - places.keys()
         partly_run = {(setting.routine, variant) for setting, _, variant in elsewhere}
         conclude(

@@ -62,7 +62,9 @@ class Selection:
     optimizer: Annotated[str | None, _own(_TARGET, "Test this optimizer, and not the suite.")] = (
         None
     )
-    function: Annotated[str | None, _own(_TARGET, "Test this function on --inputs.")] = None
+    function: Annotated[str | None, _own(_TARGET, "Test this function or module on --inputs.")] = (
+        None
+    )
     against: Annotated[
         str | None,
         _own(_TARGET, "A trusted implementation. Its float64 run gives the right answer."),
@@ -81,6 +83,9 @@ class Selection:
     ] = None
     against_option: Annotated[
         Names, _own(_KEYWORD, "Keyword argument passed only to the trusted implementation.")
+    ] = None
+    skip: Annotated[
+        Names, _own("NAME", "A check or workload to leave out, such as 'second derivative'.")
     ] = None
 
     def own(self) -> dict[str, Any]:

@@ -68,7 +68,7 @@ def make_plan(
     if selection.inputs and not has_target and len(filters.routines) == 1:
         source = replace(source, routine=filters.routines[0])
     source.check_flags()
-    if own:
+    if own.keys() - {"skip"}:
         with ExitStack() as stack:
             tree = stack.enter_context(exported(project, base)) if base else None
             usage = Environment(source, tree).ask("trying the code", "examine")

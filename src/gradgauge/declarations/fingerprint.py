@@ -21,7 +21,7 @@ _LIBRARIES = {"torch", "numpy", "scipy", *sys.stdlib_module_names, "gradgauge"}
 # These parts of the harness make inputs, so their code counts.
 _INPUT_MAKERS = {
     *(f"gradgauge.declarations.{name}" for name in ("models", "histories", "hard", "regimes")),
-    *(f"gradgauge.sources.{name}" for name in ("captured", "optimizers")),
+    *(f"gradgauge.sources.{name}" for name in ("captured", "optimizers", "variations")),
 }
 
 
@@ -46,7 +46,8 @@ def _tokens(value: Any, seen: set[int]) -> Iterator[str]:
     elif isinstance(value, FunctionType):
         yield from _function_tokens(inspect.unwrap(value), seen)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield from _tokens(vars(value), seen)
+        names = (field.name for field in dataclasses.fields(value))
+        yield from _tokens({name: getattr(value, name, None) for name in names}, seen)
         yield from _class_tokens(type(value), seen)
     elif value is None or isinstance(value, str | bytes | int | float | range | torch.dtype):
         yield repr(value)

@@ -15,7 +15,7 @@ from gradgauge.declarations.invariants import Invariant
 from gradgauge.declarations.names import check_name, check_unique
 from gradgauge.declarations.variant import Variant
 from gradgauge.declarations.workload import Workload
-from gradgauge.inputs.call import DTYPES, Inputs
+from gradgauge.inputs.call import DTYPES, Call, Inputs
 from gradgauge.renaming import formerly
 
 
@@ -36,31 +36,35 @@ class Routine:
         usual_dtypes: The dtypes that `verify` takes unless others are asked for. By default, all.
         note: A caveat that goes with every report.
         oracle_is_subject: Whether the oracle is the subject's own code. Its NaN then excuses none.
+        skip: Names or patterns of checks and workloads to leave out. Reports list them.
     """
 
     name: str
     oracle: Callable[..., Any]
     variants: Sequence[Variant]
     workloads: Sequence[Workload]
-    hard: Sequence[HardInputs] = ()
+    hard: Sequence[HardInputs | Workload] = ()
     traffic: Callable[..., int] | None = None
     bound_from: str | None = None
     usual_dtypes: tuple[str, ...] = ()
     note: str = ""
     oracle_is_subject: bool = False
+    skip: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         check_name("routine", self.name)
         if not self.variants or not self.workloads:
             raise ValueError(f"routine {self.name!r} needs a variant and a workload")
         check_unique(f"variant of {self.name}", (variant.name for variant in self.variants))
-        check_unique(f"workload of {self.name}", (w.name for w in self._every_workload))
+        generated = [w for w in self.hard_workloads if w.generated and self.hard]
+        check_unique(f"workload of {self.name}", (w.name for w in (*self.workloads, *generated)))
 
     @cached_property
     def hard_workloads(self) -> list[Workload]:
         if not self.hard:
             return [replace(w, dtypes=tuple(DTYPES)) for w in self.workloads if w.tier == "quick"]
-        return [workload for inputs in self.hard for workload in inputs.workloads()]
+        lists = (each.workloads() if isinstance(each, HardInputs) else [each] for each in self.hard)
+        return [workload for workloads in lists for workload in workloads]
 
     @property
     def _every_workload(self) -> list[Workload]:
@@ -70,7 +74,8 @@ class Routine:
         return [
             inputs
             for inputs in self.hard
-            if inputs.searched
+            if isinstance(inputs, HardInputs)
+            and inputs.searched
             and self.variant(variant).takes(inputs.options)
             and dtype in (inputs.dtypes or DTYPES)
         ]
@@ -105,6 +110,16 @@ class Evaluation:
     expected: Any
 
 
+@dataclass(frozen=True)
+class FromExample:
+    """What is known of a function that was given with one example, and with no bound of its own."""
+
+    ordinary: Callable[[torch.Generator], Any]  # Makes a call like the example.
+    rebuilt: Callable[[Inputs], Call]  # The example, with these tensors in place of its own.
+    perturbed: Sequence[str]  # The tensors whose rounding the function cannot help.
+    random: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class FunctionRoutine(Routine):
     """A function or module. Variants and the oracle are called as `f(**inputs, **options)`.
@@ -121,6 +136,8 @@ class FunctionRoutine(Routine):
         invariants: Functions that take a `Probe` and yield `Check`s. `verify` runs them.
         hidden: Inputs that only the oracle gets, such as where outliers were planted.
         in_place: Inputs that the function overwrites. Their new values are checked as results.
+        from_example: Set by `function_routine`. The oracle then computes in float64 whatever it
+            casts to, and the limits follow the conditioning of the function.
 
     >>> double = FunctionRoutine(
     ...     name="double",
@@ -140,6 +157,7 @@ class FunctionRoutine(Routine):
     invariants: Sequence[Invariant] = ()
     hidden: tuple[str, ...] = ()
     in_place: tuple[str, ...] = ()
+    from_example: FromExample | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

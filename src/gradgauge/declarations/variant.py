@@ -82,12 +82,15 @@ class Variant:
     def takes(self, options: Mapping[str, Any]) -> bool:
         return not any(name in options for name in self.unsupported_options)
 
-    def load(self, state: Mapping[str, Any] | None = None) -> Callable[..., Any]:
-        """The target with its options. A module takes its parameters and buffers from `state`."""
+    def resolved(self) -> Any:
+        """The target itself."""
         if self.needs is not None:
             _import(self.needs)
-        target = resolve(self.target) if isinstance(self.target, str) else self.target
-        bound = partial(with_state(target, state), **self.options)
+        return resolve(self.target) if isinstance(self.target, str) else self.target
+
+    def load(self, state: Mapping[str, Any] | None = None) -> Callable[..., Any]:
+        """The target with its options. A module takes its parameters and buffers from `state`."""
+        bound = partial(with_state(self.resolved(), state), **self.options)
         return bound if self.adapter is None else partial(self.adapter, bound)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -98,7 +101,20 @@ class Variant:
 def with_state(target: Callable[..., Any], state: Any) -> Callable[..., Any]:
     if not (state and isinstance(target, torch.nn.Module)):
         return target
-    return lambda *args, **kwargs: torch.func.functional_call(target, state, args, kwargs)
+    own = module_state(target)
+    names = dict(zip(state, state if state.keys() <= own.keys() else own, strict=False))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        renamed = {names[name]: tensor for name, tensor in state.items()}
+        result = torch.func.functional_call(target, renamed, args, kwargs)
+        state.update({name: renamed[names[name]] for name in state})  # It may replace a buffer.
+        return result
+
+    return call
+
+
+def module_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
 def resolve(path: str) -> Any:

@@ -1,6 +1,6 @@
 """Named, seeded inputs and options."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -9,8 +9,29 @@ import torch
 from gradgauge.declarations.names import check_name
 from gradgauge.errors import unknown
 from gradgauge.inputs.call import DTYPES, Call, Inputs
+from gradgauge.inputs.layouts import lay_out
 
 Tier = Literal["quick", "standard", "large"]
+
+
+@dataclass(frozen=True)
+class Calling:
+    """A way to call a function that must not change its answer, or only as it does the oracle's."""
+
+    layout: str = ""  # Of the inputs: a key of `inputs.layouts.LAYOUTS`.
+    laid_out: Sequence[str] = ()  # The inputs that get it. By default, all.
+    upstream: Literal["random", "ones", "rows", "sparse"] = "random"
+    upstream_layout: str = ""
+    loss_scale: float = 1.0
+    used: str | None = None  # The only result that gets an upstream gradient.
+    differentiated: Sequence[str] | None = None  # In place of the routine's.
+    order: Literal["once", "backward_twice", "two_forwards", "refilled"] = "once"
+
+    def lay_out(self, call: Call) -> Call:
+        if not self.layout:
+            return call
+        chosen, tensors = self.laid_out or Call(call.inputs).tensors(), call.tensors().items()
+        return call.with_tensors(lay_out(x, self.layout * (path in chosen)) for path, x in tensors)
 
 
 @dataclass(frozen=True)
@@ -30,6 +51,7 @@ class Workload:
         draws: The least number of draws that a sampler is judged on.
         generated: Whether gradgauge derived the inputs. They may then lie outside the function's
             domain, and count only where the oracle accepts them and is finite.
+        calling: For derived inputs, how a function is called on them.
 
     >>> Workload("small", lambda generator: {"x": torch.randn(8, generator=generator)}).dtypes
     ('float32',)
@@ -43,6 +65,7 @@ class Workload:
     tier: Tier = "quick"
     draws: int = 20_000
     generated: bool = False
+    calling: Calling = field(default_factory=Calling)
 
     def __post_init__(self) -> None:
         check_name("workload", self.name)

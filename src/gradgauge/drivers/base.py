@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 import torch
@@ -11,13 +11,15 @@ import torch
 from gradgauge.accuracy.checks import Check
 from gradgauge.accuracy.tensors import all_finite, identical
 from gradgauge.accuracy.tolerances import relative_to_baseline
-from gradgauge.cases import Setting
+from gradgauge.cases import Setting, is_named
 from gradgauge.declarations.routine import Routine
 from gradgauge.declarations.variant import Variant
 from gradgauge.devices import open_device
-from gradgauge.inputs.call import DTYPES, Call, narrowest_dtype, on_host
+from gradgauge.inputs.call import DTYPES, Call, in_dtype, on_host
 
 RoutineT = TypeVar("RoutineT", bound=Routine, covariant=True)
+Clock = Callable[[Callable[[], object]], float]  # Gives the seconds that one run takes.
+SKIPPED = "it was skipped on request"
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,10 @@ class Prepared:
     refresh: Callable[[], None] = lambda: None
     # The tensors that stay between runs.
     state: Callable[[], object] | None = None
+    # Makes the first run in a way of its own, and gives its seconds.
+    first: Callable[[], float] | None = None
+    # Is told the shortest time at the end. It may give samples that are truer than the timer's.
+    conclude: Callable[[float], list[float] | None] = lambda seconds: None
 
 
 class Driver(ABC, Generic[RoutineT]):
@@ -42,20 +48,17 @@ class Driver(ABC, Generic[RoutineT]):
         made = self.workload.make(torch.Generator().manual_seed(seed))
         self.keeps_dtypes = isinstance(made, Call)
         if isinstance(made, Call):
-            # The narrowest floats take the tested dtype. The others are at least as wide.
-            narrowest = DTYPES[narrowest_dtype(made.tensors())]
-            self.call = made.to(
-                "cpu",
-                lambda own: (
-                    self.dtype if own == narrowest else torch.promote_types(own, self.dtype)
-                ),
-            )
+            self.call = in_dtype(made, self.dtype)
         else:
             self.call = Call(kwargs=on_host(dict(made))).to("cpu", self.dtype)
 
     @abstractmethod
     def prepare(self, variant: Variant) -> Prepared:
         """The variant's unit of work, for timing it and measuring its memory."""
+
+    def prepare_checked(self, variant: Variant, clock: Clock) -> Prepared:
+        """The same, where `check` will follow, and may judge the very calls that were timed."""
+        return self.prepare(variant)
 
     @abstractmethod
     def consult_oracle(self) -> None:
@@ -70,7 +73,21 @@ class Driver(ABC, Generic[RoutineT]):
         """`check`, and all else that can be asked of the variant on these inputs."""
 
     def checks(self, variant: Variant, *, thorough: bool) -> list[Check]:
-        """With the limits that the routine's `bound_from` variant widens."""
+        """Those that the user skips are listed as unchecked."""
+        if self.skips(self.workload.name, whole=True):
+            return [Check.unchecked("all", SKIPPED)]
+        checks = self._relative_to_baseline(variant, thorough)
+        if not any(self.skips(check.quantity) for check in checks):
+            return checks
+        kept = [check for check in checks if not self.skips(check.quantity)]
+        rest = any(check.error is not None and not check.optional for check in kept)
+        skipped = (Check.unchecked(c.quantity, SKIPPED) for c in checks if self.skips(c.quantity))
+        return kept + [replace(check, optional=rest) for check in skipped]
+
+    def skips(self, name: str, *, whole: bool = False) -> bool:
+        return any(is_named(name, pattern, whole=whole) for pattern in self.routine.skip)
+
+    def _relative_to_baseline(self, variant: Variant, thorough: bool) -> list[Check]:
         check = self.check_thoroughly if thorough else self.check
         if (name := self.routine.bound_from) is None:
             return check(variant)

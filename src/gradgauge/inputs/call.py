@@ -1,7 +1,7 @@
 """The arguments of one call, and copying them to a dtype and a device."""
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,6 +61,11 @@ class Call:
         args = {name: inputs[name] for name in self.args}
         return Call(args, {k: v for k, v in inputs.items() if k not in args}, self.state)
 
+    def with_tensors(self, tensors: Iterable[Tensor]) -> "Call":
+        """The same call with other tensors, given in the order of `tensors()`."""
+        parts, remaining = [dict(self.args), dict(self.kwargs), dict(self.state)], iter(tensors)
+        return Call(*map_tensors(lambda _: next(remaining), parts))
+
     def to(
         self, device: str, dtype: torch.dtype | Callable[[torch.dtype], torch.dtype] | None = None
     ) -> "Call":
@@ -79,6 +84,14 @@ class Call:
             flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
             checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)
         return {"elements": sum(map(Tensor.numel, tensors)), "checksum": f"{checksum:08x}"}
+
+
+def in_dtype(call: Call, dtype: torch.dtype) -> Call:
+    """The narrowest floats take the dtype. The others keep theirs, unless that is narrower."""
+    narrowest = DTYPES[narrowest_dtype(call.tensors())]
+    return call.to(
+        "cpu", lambda own: dtype if own == narrowest else torch.promote_types(own, dtype)
+    )
 
 
 def copy_to(tensor: Tensor, dtype: torch.dtype, device: str) -> Tensor:

@@ -86,6 +86,10 @@ class Timer:
         self.samples.append(time_once(self.call, self.device, self.calls))
         return self.samples[-1]
 
+    def conclude(self) -> None:
+        if truer := self.call.conclude(min(self.samples, default=self.rough_seconds)):
+            self.samples, self.calls = truer, 1
+
 
 def time_once(call: Prepared, device: Device, calls: int = 1) -> float:
     """Seconds for each of `calls` runs, with the device idle before and after."""

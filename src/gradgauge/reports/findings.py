@@ -42,7 +42,7 @@ class Finding:
         shown = case.dtype, case.workload
         others = [name for name in self.dtypes + self.workloads if name not in shown]
         if others:
-            yield f"also in: {', '.join(others)}"
+            yield f"also in: {_listed(pd.Series(others))}"
 
     def replay_command(self, out: Path) -> str:
         """It writes to a folder of its own, and so keeps the report in `out`."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from gradgauge.accuracy.checks import Check, Limit
-from gradgauge.cases import Setting
+from gradgauge.cases import Setting, is_named
 from gradgauge.declarations.variant import Role
 from gradgauge.errors import Unavailable, describe, locate
 from gradgauge.metrics.definitions import METRICS, Reading
@@ -121,6 +121,14 @@ def why_not_vouched(results: Iterable[Result], partly_run: Iterable[object] = ()
                 f"no case of {first.setting.routine}, {first.variant} was checked: {first.reason}"
             )
     return ""
+
+
+def unused_skips(patterns: Iterable[str], results: Iterable[Result]) -> list[str]:
+    names = {
+        name for r in results for name in (r.setting.workload, *(c.quantity for c in r.checks))
+    }
+    parts = (part for pattern in patterns for part in pattern.split(","))
+    return [part for part in parts if not any(is_named(name, part, whole=False) for name in names)]
 
 
 def encode(result: Result) -> dict[str, Any]:

@@ -28,6 +28,7 @@ from gradgauge.search.shrinking import Candidate, shrink
 from gradgauge.sources.saved_case import WORKLOAD, SavedCase, write_case
 
 _MOST_ROWS, _EXTRA_COLUMNS = 4, 12
+_MOST_DRAWN = 127  # For each tensor. A module may fix a width that needs more, which repeat.
 _LARGEST_VALUE = 100.0
 _EXAMPLES_IN_A_ROUND = 300
 # Once there is a failure, the rest of the time is kept for shrinking it.
@@ -164,10 +165,15 @@ class _Hunt:
         candidate = Candidate(form, rows, columns, self._seed + draw(st.integers(0, 255)))
         number = _values(form)
         values = tuple(
-            torch.tensor([draw(number) for _ in range(shape.numel())]).reshape(shape)
+            _repeated([draw(number) for _ in range(min(shape.numel(), _MOST_DRAWN))], shape)
             for shape in candidate.shapes()
         )
         return replace(candidate, values=values)
+
+
+def _repeated(numbers: list[float], shape: torch.Size) -> torch.Tensor:
+    places = torch.arange(shape.numel()) % max(len(numbers), 1)
+    return torch.tensor(numbers)[places].reshape(shape)
 
 
 def _values(form: HardInputs) -> st.SearchStrategy[float]:

@@ -54,7 +54,7 @@ def declare_optimizer(
         inputs = _shaped(lambda _: optimizer_inputs(tensors), matrices, torch.Generator())
         workloads = [captured_workload(inputs, options)]
     return OptimizerRoutine(
-        **targets.declaration(),
+        **targets.declaration(targets.variants()),
         tolerance=_TOLERANCE,
         unit_roundoffs=_ROUNDINGS_ALONE if targets.against is None else _ROUNDINGS_WITH_PEER,
         weight_roundings=3,  # The factor of a weight decay, its product, and the update.

@@ -32,9 +32,10 @@ class SavedCase:
 
     def added_to(self, routine: Routine) -> Routine:
         """The routine with this case as its only workload."""
+        example = getattr(routine, "from_example", None)
         workload = Workload(
             WORKLOAD,
-            lambda _: self.inputs,
+            lambda _: example.rebuilt(self.inputs) if example else self.inputs,
             self.options,
             (self.dtype,),
             draws=_DRAWS,

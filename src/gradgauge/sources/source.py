@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from gradgauge.declarations.routine import Routine
 from gradgauge.declarations.suite import load_suite, make_importable
 from gradgauge.engine import open_driver
 from gradgauge.errors import UsageError, describe
-from gradgauge.inputs.tensor_files import read_tensors
+from gradgauge.inputs.tensor_files import read_inputs, read_tensors
 from gradgauge.sources.captured import with_captured
 from gradgauge.sources.functions import declare_function, examine_function
 from gradgauge.sources.optimizers import declare_optimizer, examine_optimizer
@@ -23,7 +23,7 @@ from gradgauge.sources.targets import Targets
 
 @dataclass(frozen=True)
 class Source:
-    """The fields from `optimizer` to `against_option` are the flags of those names, as typed."""
+    """The fields from `optimizer` to `skip` are the flags of those names, as typed."""
 
     suite: str = ""
     folders: Sequence[str] = ()  # Where the user's modules are.
@@ -34,6 +34,7 @@ class Source:
     option: Sequence[str] = ()
     subject_option: Sequence[str] = ()
     against_option: Sequence[str] = ()
+    skip: Sequence[str] = ()
     routine: str | None = None  # The declared one that `inputs` are for.
     saved_case: str | None = None
     usage: Any = None  # What `examine` found out.
@@ -58,7 +59,7 @@ class Source:
         if self.optimizer:
             return examine_optimizer(self._targets())
         if self.function:
-            return examine_function(self._targets(), read_tensors(Path(str(self.inputs))))
+            return examine_function(self._targets(), read_inputs(Path(str(self.inputs))))
         (routine,) = self.routines().values()
         workload = routine.workloads[0]
         try:
@@ -74,12 +75,14 @@ class Source:
 
     def routines(self) -> dict[str, Routine]:
         make_importable(tuple(map(Path, self.folders)))
-        tensors = read_tensors(Path(self.inputs)) if self.inputs else {}
+        tensors = read_tensors(Path(self.inputs)) if self.inputs and not self.function else {}
         found: list[Routine]
         if self.optimizer:
             found = [declare_optimizer(self._targets(), self.usage, tensors)]
         elif self.function:
-            found = [declare_function(self._targets(), self.usage, tensors)]
+            found = [
+                declare_function(self._targets(), self.usage, read_inputs(Path(str(self.inputs))))
+            ]
         else:
             found = list(load_suite(Path(self.suite)).routines.values())
         if self.routine:
@@ -87,6 +90,9 @@ class Source:
         if self.saved_case:
             case = read_case(Path(self.saved_case))
             found = [case.added_to(_named(case.routine, found))]
+        if self.skip:
+            names = [part for text in self.skip for part in text.split(",")]
+            found = [replace(routine, skip=(*routine.skip, *names)) for routine in found]
         return {routine.name: routine for routine in found}
 
     def _targets(self) -> Targets:

@@ -29,16 +29,15 @@ class Targets:
     def name(self) -> str:
         return re.sub(r"\W", "_", re.split("[:.]", label(self.target))[-1]).strip("_") or "subject"
 
-    def variants(self, adapter: Callable[..., Any] | None = None) -> list[Variant]:
+    def variants(self) -> list[Variant]:
         """The last, in float64, is the oracle."""
-        subject = Variant("subject", self.target, self.subject_options, "subject", adapter)
+        subject = Variant("subject", self.target, self.subject_options, "subject")
         if self.against is None:
             return [subject]
-        return [subject, Variant("against", self.against, self.against_options, adapter=adapter)]
+        return [subject, Variant("against", self.against, self.against_options)]
 
-    def declaration(self, adapter: Callable[..., Any] | None = None) -> dict[str, Any]:
+    def declaration(self, variants: list[Variant]) -> dict[str, Any]:
         """What the two kinds of routine declare alike."""
-        variants = self.variants(adapter)
         return {
             "name": self.name,
             "variants": variants,

@@ -1,0 +1,1 @@
+"""`verify --function` on faulty code, and on correct code that others wrote."""
