@@ -12,7 +12,7 @@ from gradgauge.declarations.project import find_project
 from support import FIXTURES, ROOT
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-RUN_IN_FULL = ("own-code.md", "functions.md", "adding-a-routine.md")
+RUN_IN_FULL = ("own-code.md", "functions.md", "optimizers.md", "adding-a-routine.md")
 
 
 @pytest.mark.parametrize("name", PAGES)

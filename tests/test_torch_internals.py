@@ -108,6 +108,15 @@ def test_versions_and_written_arguments():
     assert harness.map_leaves(str, {"a": [1]}) == {"a": ["1"]}
 
 
+def test_the_tensors_behind_a_sparse_or_a_wrapping_one():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    indices, values = harness.inner_tensors(torch.eye(2).to_sparse())
+    assert (indices.tolist(), values.tolist()) == ([[0, 1], [0, 1]], [1, 1])
+    inner = harness.inner_tensors(TwoTensor(torch.ones(1), torch.zeros(1)))
+    assert [x.item() for x in inner] == [1, 0]
+
+
 def test_the_arguments_of_a_custom_operator():
     @torch.library.custom_op("gradgauge_tests::scaled", mutates_args=())
     def scaled(x: torch.Tensor, by: float) -> torch.Tensor:

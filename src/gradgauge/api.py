@@ -1,6 +1,7 @@
 """For notebooks and tests. These run in the calling process, so a crash is not contained."""
 
 import os
+import random
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,11 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gradgauge.cases import Filters, select
-from gradgauge.declarations.project import Project
+from gradgauge.declarations.project import Project, find_project
 from gradgauge.declarations.routine import FunctionRoutine, OptimizerRoutine, Routine
 from gradgauge.devices import open_device
 from gradgauge.drivers.base import SKIPPED
@@ -21,12 +23,13 @@ from gradgauge.errors import UsageError
 from gradgauge.inputs.tensor_files import as_inputs, read_inputs
 from gradgauge.metrics import timing
 from gradgauge.metrics.definitions import ACCURACY, METRICS
+from gradgauge.results import known
 from gradgauge.results.records import Result, why_not_vouched
 from gradgauge.results.store import Run
 from gradgauge.results.tables import Tables
 from gradgauge.sources.functions import declare_function, examine_function
-from gradgauge.sources.optimizers import declare_optimizer, examine_optimizer
-from gradgauge.sources.targets import Target, Targets
+from gradgauge.sources.optimizers import declare_optimizer
+from gradgauge.sources.targets import TOLERANCE, Target, Targets
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,15 +38,25 @@ Names = str | Sequence[str]
 
 
 def optimizer_routine(
-    optimizer: Target, *, against: Target | None = None, options: Mapping[str, Any] | None = None
+    optimizer: Target,
+    *,
+    against: Target | None = None,
+    options: Mapping[str, Any] | None = None,
+    tolerance: float = TOLERANCE,
+    skip: Names = (),
 ) -> OptimizerRoutine:
     """Declare a routine for any optimizer, as `--optimizer` does.
 
+    The optimizer is not imported or run until one of the routine's cases is.
+
     Args:
-        optimizer: The class under test, or "module:name".
-        against: A trusted class. Its float64 run gives the right answer. Without one, only the
-            rounding of `optimizer` is checked.
-        options: Keyword arguments for both.
+        optimizer: The class under test, a function that takes a `model` and returns the optimizer,
+            or "module:name" of either.
+        against: A trusted one. Its float64 run gives the right answer. Without one, a wrong
+            formula passes, and only the rounding and the behaviour of `optimizer` are checked.
+        options: Keyword arguments for both. Other values are tried for all the remaining ones.
+        tolerance: The error that is allowed, as a share of the distance travelled.
+        skip: Names of checks or workloads to leave out, such as "gradients".
 
     Returns:
         A routine for `assert_accurate` and `measure`, or for a suite.
@@ -52,9 +65,8 @@ def optimizer_routine(
     >>> optimizer_routine(torch.optim.AdamW, against=torch.optim.Adam, options=options).name
     'AdamW'
     """
-    targets = Targets(optimizer, against, options or {})
-    with _torch_state_kept():
-        return declare_optimizer(targets, examine_optimizer(targets))
+    targets = Targets(optimizer, against, options or {}, tolerance=tolerance)
+    return replace(declare_optimizer(targets, {}), skip=tuple(_listed(skip)))
 
 
 def function_routine(
@@ -63,6 +75,7 @@ def function_routine(
     *,
     against: Target | None = None,
     options: Mapping[str, Any] | None = None,
+    tolerance: float = TOLERANCE,
     skip: Names = (),
 ) -> FunctionRoutine:
     """Declare a routine for any function or module, as `--function` does.
@@ -76,6 +89,7 @@ def function_routine(
         against: A trusted function. Its float64 run gives the right answer. Without one, only the
             rounding of `function` is checked.
         options: Keyword arguments for both.
+        tolerance: The error that is allowed, as a share of each result's norm.
         skip: Names of checks or workloads to leave out, such as "second derivative".
 
     Returns:
@@ -85,7 +99,7 @@ def function_routine(
     >>> function_routine(lambda x: x * x.sigmoid(), {"x": torch.randn(8)}, against=silu).gradients
     ('x',)
     """
-    targets = Targets(function, against, options or {})
+    targets = Targets(function, against, options or {}, tolerance=tolerance)
     from_file = isinstance(inputs, str | os.PathLike)
     given = read_inputs(Path(str(inputs))) if from_file else as_inputs(inputs, "`inputs`")
     with _torch_state_kept():
@@ -145,7 +159,8 @@ def assert_accurate(
 ) -> None:
     """Check the accuracy of a routine's subjects, as `gradgauge verify` does. Use it in a test.
 
-    A case that could not be checked gives a warning.
+    A case that could not be checked gives a warning, and so does a failure that the nearest
+    pyproject.toml lists as known.
 
     Args:
         routine: What to check.
@@ -174,6 +189,7 @@ def assert_accurate(
     results = _results(routine, filters, ACCURACY, seed=seed, thorough=True)
     # A peer that was chosen by name must pass too.
     results = [replace(result, role="subject") for result in results]
+    known.excuse(results, entries := find_project().known_failures)
     tables = Tables.of_run(Run({}, results))
     if any(result.fails_the_run for result in results):
         lines = []
@@ -190,7 +206,7 @@ def assert_accurate(
     checks, metrics = tables.checks, tables.metrics
     remarked = checks.case_id[(checks.remark != "") | (checks.why_unchecked == SKIPPED)]
     notable = metrics[metrics.case_id.isin(remarked) | (metrics.status != "ok")]
-    for line in findings.omissions(tables.where(notable)):
+    for line in (*findings.omissions(tables.where(notable)), *known.now_passing(results, entries)):
         warnings.warn(line, stacklevel=2)
 
 
@@ -211,9 +227,12 @@ def _results(
 @contextmanager
 def _torch_state_kept() -> Iterator[None]:
     threads, random_state = torch.get_num_threads(), torch.get_rng_state()
+    of_python, of_numpy = random.getstate(), np.random.get_state()
     try:
         with torch.enable_grad():
             yield
     finally:
         torch.set_num_threads(threads)
         torch.set_rng_state(random_state)
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)

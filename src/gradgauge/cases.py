@@ -64,13 +64,13 @@ class Filters:
         for kind in ("routines", "variants", "workloads", "dtypes", "devices", "threads"):
             names = [part.strip() for name in getattr(self, kind) for part in name.split(",")]
             if kind == "dtypes":
-                names = list(map(_dtype_name, names))
+                names = list(map(dtype_name, names))
             elif kind in ("devices", "threads"):
                 names = list(map(str.lower, names))
             object.__setattr__(self, kind, tuple(dict.fromkeys(names)))
 
 
-def _dtype_name(text: str) -> str:
+def dtype_name(text: str) -> str:
     name = text.lower().removeprefix("torch.")
     if (name := _DTYPE_SPELLINGS.get(name, name)) not in DTYPES:
         raise unknown("dtype", text, DTYPES)
@@ -132,7 +132,9 @@ def _candidates(routine: Routine, filters: Filters) -> Sequence[Workload]:
         return routine.workloads
     typed = set(map(_folded, filters.workloads))
     named = [w for w in routine.workloads if routine.hard and _folded(w.name) in typed]
-    hard = {workload.name: workload for workload in routine.hard_workloads}
+    hard = {
+        w.name: w for w in routine.hard_workloads if not w.on_request or _folded(w.name) in typed
+    }
     return [*hard.values(), *(workload for workload in named if workload.name not in hard)]
 
 
@@ -140,7 +142,7 @@ def _groups(
     routine: Routine, workload: Workload, chosen: list[str], filters: Filters, device: str
 ) -> Iterator[Group]:
     if filters.hard and not filters.dtypes:
-        filters = replace(filters, dtypes=routine.usual_dtypes)
+        filters = replace(filters, dtypes=workload.usual_dtypes or routine.usual_dtypes)
     for dtype, threads in _combinations(workload, filters, device):
         variants = tuple(
             variant.name

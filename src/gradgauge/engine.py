@@ -22,7 +22,8 @@ from gradgauge.declarations.variant import Variant
 from gradgauge.declarations.workload import Workload
 from gradgauge.drivers.base import Driver, Prepared
 from gradgauge.drivers.function import FunctionDriver
-from gradgauge.drivers.optimizer import OptimizerDriver
+from gradgauge.drivers.optimizers.conformance import ConformanceDriver
+from gradgauge.drivers.optimizers.driver import OptimizerDriver
 from gradgauge.drivers.sampler import SamplerDriver
 from gradgauge.errors import Unavailable, explain
 from gradgauge.metrics import bandwidth, memory, timing, tracing
@@ -78,7 +79,7 @@ def open_driver(routine: Routine, setting: Setting, seed: int = 0) -> Driver[Rou
     if isinstance(routine, FunctionRoutine):
         return FunctionDriver(routine, setting, seed)
     if isinstance(routine, OptimizerRoutine):
-        return OptimizerDriver(routine, setting, seed)
+        return (ConformanceDriver if routine.usage else OptimizerDriver)(routine, setting, seed)
     assert isinstance(routine, SamplerRoutine)
     return SamplerDriver(routine, setting, seed)
 

@@ -33,6 +33,13 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def inner_tensors(tensor: Tensor) -> list[Tensor]:
+    """Those with storage of their own behind a sparse or quantised tensor, or else itself."""
+    if flatten := getattr(tensor, "__tensor_flatten__", None):
+        return [inner for name in flatten()[0] for inner in inner_tensors(getattr(tensor, name))]
+    return [tensor._indices(), tensor._values()] if tensor.is_sparse else [tensor]
+
+
 def operator_arguments(target: Any) -> list[str] | None:
     """The names of a `torch.library` operator's arguments. It is None for any other callable."""
     operator = getattr(target, "_opoverload", target)

@@ -82,7 +82,8 @@ def test_timed_optimizer_steps_stay_in_the_normal_range():
     timer = timing.Timer(call, open_device("cpu"))
     timer.calls = 100
     timing.Budget(seconds=math.inf)({"torch": timer})
-    (state,) = call.state()
+    optimizer, _ = call.state()
+    (state,) = optimizer.state.values()
     assert state["step"] > 6000
     assert (state["square_avg"] - state["grad_avg"] ** 2 > 1e-30).all()
 

@@ -36,9 +36,9 @@ class MyAdam(torch.optim.Optimizer):
 class Uncorrected(MyAdam):
     corrects = False
 
-class Noisy(torch.optim.SGD):
+class Broken(torch.optim.SGD):
     def step(self):
-        self.param_groups[0]["params"][0].data.add_(torch.rand(()))
+        self.param_groups[0]["rate"]
 
 class WithoutTail(torch.optim.SGD):
     def step(self):
@@ -96,7 +96,7 @@ def test_a_right_adam_passes_and_one_without_bias_correction_fails(gradgauge, fo
 @pytest.mark.parametrize("name", ["WithoutTail", "OneChunk"])
 def test_an_optimizer_that_leaves_part_of_a_tensor_fails(gradgauge, folder, name):
     flags = [f"--optimizer=mine:{name}", "--against=torch.optim:SGD", "--fail-fast"]
-    finished = gradgauge("verify", *flags, cwd=folder)
+    finished = gradgauge("verify", *flags, "--workload=ordinary,ordinary_wide", cwd=folder)
     assert (finished.status, "ordinary_wide" in finished.out) == (1, True)
 
 
@@ -146,9 +146,7 @@ def test_built_in_routines_take_captured_inputs(gradgauge, folder):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--optimizer torch.optim:LBFGS", "without a closure"),
-        ("--optimizer torch.optim:SparseAdam", "dense gradients"),
-        ("--optimizer mine:Noisy", "its steps are random"),
+        ("--optimizer mine:Broken", "a step raises KeyError: 'rate' (at mine.py:"),
         ("--optimizer mine:MyAdam --option rate=1", "unexpected keyword argument 'rate'"),
         ("--optimizer mine:Absent", "cannot import mine:Absent"),
         ("--optimizer mine.MyAdam", "MODULE:NAME"),

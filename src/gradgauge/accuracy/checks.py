@@ -1,7 +1,7 @@
 """The outcome of comparing one quantity with what it should be."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
 
@@ -39,13 +39,15 @@ class Check:
         largest_error: The largest absolute error.
         ulps: The largest error in units in the last place.
         msprobe: The largest relative, mean relative and root mean square error.
-        curve: An optimizer's error at chosen steps.
+        curve: An optimizer's error at chosen steps, or its losses in training.
         first_not_finite: The step at which an optimizer first gave NaN or infinity.
         limit: The limit that was applied.
         wrong_answer_used: The share of the limit that a plainly wrong answer would take.
         skipped: The reason, if nothing was compared.
         remark: What else the reader should know, such as how many values are NaN.
         optional: Whether a case can be `ok` although this check is unchecked.
+        independent: Whether a failure has a cause of its own, and is reported beside the first.
+        figures: Values of metrics that were found on the way.
 
     >>> Check("recall", 2.0, "is 0.90, should be 0.94").status
     'failed'
@@ -69,6 +71,8 @@ class Check:
     skipped: str | None = None
     remark: str | None = None
     optional: bool = False
+    independent: bool = False
+    figures: Mapping[str, float] | None = None
 
     def __post_init__(self) -> None:
         for name in ("bound_used", "error", "largest_error", "ulps", "wrong_answer_used"):

@@ -19,7 +19,7 @@ from gradgauge.files import digest
 from gradgauge.metrics import timing
 from gradgauge.metrics.definitions import ACCURACY, METRICS
 from gradgauge.reports import files, terminal
-from gradgauge.results import store
+from gradgauge.results import known, store
 from gradgauge.results.folder import PAGE_NAME, RUN_FILES, RunFolder, claimed
 from gradgauge.results.records import unused_skips, why_not_vouched
 from gradgauge.results.tables import Tables
@@ -101,8 +101,9 @@ def _measure(
 ) -> None:
     groups, source = take_shard(plan.groups, shard), plan.source
     contents = [digest(Path(file)) for file in (source.inputs, source.saved_case) if file]
+    entries = plan.project.known_failures
     summary = plan.share(shard) | {
-        "digest": fingerprint(plan.filters, plan.flags, settings, contents)
+        "digest": fingerprint(plan.filters, plan.flags, settings, contents, *entries)
     }
     with claimed(out, RUN_FILES, store.FORMAT, store.FORMAT_VERSION):
         folder = RunFolder(
@@ -126,6 +127,7 @@ def _measure(
                     for result in results:
                         result.flags = plan.flags or None
                         result.saved_case = result.saved_case or source.saved_case
+                    known.excuse(results, entries)
                     run.files |= pool.files
                     folder.add(results)
                     if fail_fast and any(result.fails_the_run for result in results):
@@ -135,6 +137,8 @@ def _measure(
         finally:
             run.results.sort(key=lambda result: places.get(result.key, 0))
             run.complete = places.keys() <= {result.key for result in run.results}
+            if run.complete and (passing := [*known.now_passing(run.results, entries)]):
+                run.environment["notes"] = [*plan.notes, *passing]
             if run.results:
                 folder.save()
         for name in unused_skips(source.skip, run.results):

@@ -59,9 +59,9 @@ class Selection:
     )
     device: Annotated[Names, _filter("cpu (the default), npu[:N], cuda[:N] or npu-standin.")] = None
     threads: Annotated[Names, _filter("A number of threads, or 'all'.")] = None
-    optimizer: Annotated[str | None, _own(_TARGET, "Test this optimizer, and not the suite.")] = (
-        None
-    )
+    optimizer: Annotated[
+        str | None, _own(_TARGET, "Test this optimizer, or with MODULE:* all of a library's.")
+    ] = None
     function: Annotated[str | None, _own(_TARGET, "Test this function or module on --inputs.")] = (
         None
     )
@@ -84,6 +84,9 @@ class Selection:
     against_option: Annotated[
         Names, _own(_KEYWORD, "Keyword argument passed only to the trusted implementation.")
     ] = None
+    tolerance: Annotated[
+        float | None, _own("SHARE", "The relative error that is allowed, in place of 1e-5.")
+    ] = None
     skip: Annotated[
         Names, _own("NAME", "A check or workload to leave out, such as 'second derivative'.")
     ] = None
@@ -92,7 +95,7 @@ class Selection:
         """The options that bring the user's own code or inputs, as far as they were given."""
         names = [field.name for field in fields(self)]
         given = {name: getattr(self, name) for name in names[names.index("optimizer") :]}
-        return {k: str(v) if isinstance(v, Path) else v for k, v in given.items() if v}
+        return {k: str(v) if isinstance(v, Path) else v for k, v in given.items() if v or v == 0}
 
     def own_flags(self) -> list[str]:
         """Those that a command needs in order to measure the same code on the same inputs."""

@@ -21,7 +21,7 @@ _LIBRARIES = {"torch", "numpy", "scipy", *sys.stdlib_module_names, "gradgauge"}
 # These parts of the harness make inputs, so their code counts.
 _INPUT_MAKERS = {
     *(f"gradgauge.declarations.{name}" for name in ("models", "histories", "hard", "regimes")),
-    *(f"gradgauge.sources.{name}" for name in ("captured", "optimizers", "variations")),
+    *(f"gradgauge.sources.{name}" for name in ("captured", "scenarios", "variations")),
 }
 
 

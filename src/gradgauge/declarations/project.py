@@ -8,11 +8,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from gradgauge.declarations.known_failures import KnownFailure, read_known_failures
 from gradgauge.declarations.thresholds import Thresholds
 from gradgauge.devices import kind_of
 from gradgauge.errors import UsageError, unknown
 
-_KEYS = ("suite", "source", "build", "devices", "thresholds", "routines")
+_KEYS = ("suite", "source", "build", "devices", "thresholds", "routines", "known_failures")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Project:
     routine_thresholds: dict[str, Thresholds] = field(default_factory=dict)
     # If each commit must be built with pip: further arguments for it.
     build: tuple[str, ...] | None = None
+    known_failures: tuple[KnownFailure, ...] = ()
 
     def thresholds_for(self, routine: str) -> Thresholds:
         return self.routine_thresholds.get(routine, self.thresholds)
@@ -74,8 +76,9 @@ def _project(root: Path, table: Any) -> Project:
     for key in table:
         if key not in _KEYS:
             raise unknown("[tool.gradgauge] key", key, _KEYS)
-    if not table:
-        return Project(_bundled_suite())
+    known = read_known_failures(table.get("known_failures", []))
+    if not table.keys() - {"known_failures"}:  # With --optimizer, no suite is needed.
+        return Project(_bundled_suite(), known_failures=known)
     if not table.get("suite"):
         raise UsageError(
             '[tool.gradgauge] needs the folder of your declarations, such as suite = "benchmarks"'
@@ -106,7 +109,9 @@ def _project(root: Path, table: Any) -> Project:
         )
     arguments = None if build is False else () if build is True else tuple(build)
     suite = (root / table["suite"]).resolve()
-    return Project(suite, root, table["source"], tuple(devices), thresholds, by_routine, arguments)
+    return Project(
+        suite, root, table["source"], tuple(devices), thresholds, by_routine, arguments, known
+    )
 
 
 def _bundled_suite() -> Path:

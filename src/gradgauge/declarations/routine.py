@@ -13,6 +13,7 @@ from gradgauge.accuracy.tolerances import Bound
 from gradgauge.declarations.hard import HardInputs
 from gradgauge.declarations.invariants import Invariant
 from gradgauge.declarations.names import check_name, check_unique
+from gradgauge.declarations.scenario import Usage
 from gradgauge.declarations.variant import Variant
 from gradgauge.declarations.workload import Workload
 from gradgauge.inputs.call import DTYPES, Call, Inputs
@@ -56,7 +57,8 @@ class Routine:
         if not self.variants or not self.workloads:
             raise ValueError(f"routine {self.name!r} needs a variant and a workload")
         check_unique(f"variant of {self.name}", (variant.name for variant in self.variants))
-        generated = [w for w in self.hard_workloads if w.generated and self.hard]
+        listed = isinstance(self.hard, list | tuple) and self.hard  # Others are made on first use.
+        generated = [w for w in self.hard_workloads if w.generated] if listed else []
         check_unique(f"workload of {self.name}", (w.name for w in (*self.workloads, *generated)))
 
     @cached_property
@@ -65,10 +67,6 @@ class Routine:
             return [replace(w, dtypes=tuple(DTYPES)) for w in self.workloads if w.tier == "quick"]
         lists = (each.workloads() if isinstance(each, HardInputs) else [each] for each in self.hard)
         return [workload for workloads in lists for workload in workloads]
-
-    @property
-    def _every_workload(self) -> list[Workload]:
-        return [*self.workloads, *(self.hard_workloads if self.hard else ())]
 
     def searched_inputs(self, variant: str, dtype: str) -> list[HardInputs]:
         return [
@@ -84,7 +82,10 @@ class Routine:
         return {variant.name: variant for variant in self.variants}[name]
 
     def workload(self, name: str) -> Workload:
-        return {workload.name: workload for workload in self._every_workload}[name]
+        found = {workload.name: workload for workload in self.workloads}
+        if (name not in found or isinstance(self.hard, list | tuple)) and self.hard:
+            found |= {workload.name: workload for workload in self.hard_workloads}
+        return found[name]
 
 
 @dataclass(frozen=True)
@@ -189,6 +190,7 @@ class OptimizerRoutine(Routine):
             can be checked from the same state.
         judge: Yields further checks of one step. Its `Evaluation` holds the new weights, and the
             oracle's weights with their states.
+        usage: Set by `optimizer_routine`. It finds out how the optimizer must be driven.
 
     >>> from gradgauge import models, stepwise
     >>> sgd = OptimizerRoutine(
@@ -207,6 +209,7 @@ class OptimizerRoutine(Routine):
     weight_roundings: int = 1
     shares_state: bool = True
     judge: Callable[[Evaluation], Iterable[Check]] | None = None
+    usage: Callable[[], Usage] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

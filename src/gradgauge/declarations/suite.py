@@ -32,7 +32,7 @@ def make_importable(folders: tuple[Path, ...]) -> None:
 
 @cache
 def load_suite(folder: Path, sources: tuple[Path, ...] = ()) -> Suite:
-    """Every routine that a module in `folder` binds to a name. Modules may import relatively."""
+    """Every routine that a module in `folder` binds to a name, alone or in a list."""
     make_importable(sources)
     package = f"_gradgauge_suite_{hashlib.sha256(bytes(folder.resolve())).hexdigest()[:8]}"
     spec = ModuleSpec(package, None, is_package=True)
@@ -44,8 +44,9 @@ def load_suite(folder: Path, sources: tuple[Path, ...] = ()) -> Suite:
         if entry.name.startswith(_NOT_DECLARATIONS):
             continue
         for value in vars(_import_declarations(package, entry.name, folder)).values():
-            if isinstance(value, Routine) and routines.setdefault(value.name, value) is not value:
-                raise UsageError(f"{folder} declares more than one routine named {value.name!r}")
+            for each in value if isinstance(value, list | tuple) else [value]:
+                if isinstance(each, Routine) and routines.setdefault(each.name, each) is not each:
+                    raise UsageError(f"{folder} declares more than one routine named {each.name!r}")
     if not routines:
         raise UsageError(f"{folder} declares no routine; docs/adding-a-routine.md shows how to")
     return Suite(folder, routines)

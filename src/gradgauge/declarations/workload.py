@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 import torch
 
 from gradgauge.declarations.names import check_name
+from gradgauge.declarations.scenario import Scenario
 from gradgauge.errors import unknown
 from gradgauge.inputs.call import DTYPES, Call, Inputs
 from gradgauge.inputs.layouts import lay_out
@@ -52,6 +53,9 @@ class Workload:
         generated: Whether gradgauge derived the inputs. They may then lie outside the function's
             domain, and count only where the oracle accepts them and is finite.
         calling: For derived inputs, how a function is called on them.
+        scenario: The same for an optimizer.
+        usual_dtypes: Those that `verify` takes unless asked for others. By default, the routine's.
+        on_request: Whether `verify` takes it only when it is named.
 
     >>> Workload("small", lambda generator: {"x": torch.randn(8, generator=generator)}).dtypes
     ('float32',)
@@ -66,6 +70,9 @@ class Workload:
     draws: int = 20_000
     generated: bool = False
     calling: Calling = field(default_factory=Calling)
+    scenario: Scenario = field(default_factory=Scenario)
+    usual_dtypes: tuple[str, ...] = ()
+    on_request: bool = False
 
     def __post_init__(self) -> None:
         check_name("workload", self.name)

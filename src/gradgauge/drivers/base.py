@@ -29,8 +29,12 @@ class Prepared:
     run: Callable[[], object]
     # Called outside the clock between batches of runs, to keep the numbers in a normal range.
     refresh: Callable[[], None] = lambda: None
-    # The tensors that stay between runs.
-    state: Callable[[], object] | None = None
+    # The object whose tensors stay between runs, and those among them that are not its own.
+    state: Callable[[], tuple[object, object]] | None = None
+    # After how many runs its work repeats.
+    period: Callable[[], int] = lambda: 1
+    # For each of the coming runs, whether it does work that none before it does.
+    novel: Callable[[], list[bool]] = lambda: [True]
     # Makes the first run in a way of its own, and gives its seconds.
     first: Callable[[], float] | None = None
     # Is told the shortest time at the end. It may give samples that are truer than the timer's.

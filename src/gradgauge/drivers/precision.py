@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from gradgauge.torch_internals import (
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)  # The coarsest is last.
 _WORK_PER_OPERATION = 2000
 # These move values or make constants, and round nothing unless they narrow the dtype.
-_EXACT = (
+EXACT = (
     "clone", "copy", "_to_copy", "_unsafe_view", "cat", "stack", "index", "gather", "embedding",
     "constant_pad", "repeat", "flip", "roll", "where", "masked_fill", "neg", "new_", "zero",
     "ones", "empty", "full", "fill", "slice_", "select_", "lift_fresh",
@@ -53,23 +53,23 @@ class Float64(TorchDispatchMode):
         result = _run_in(dtype, func, args, kwargs)
         sizes = (x.numel() for x in leaves(result) if isinstance(x, Tensor))
         self.work += _WORK_PER_OPERATION + sum(sizes)
-        if self._noise and not func.__name__.startswith(_EXACT):
+        if self._noise and not func.__name__.startswith(EXACT):
             for x in (x for x in leaves(result) if _is_float(x) and x.layout == torch.strided):
                 shares = torch.empty(x.shape).uniform_(-1, 1, generator=self._generator)
                 x.mul_(1 + self._noise * shares)
         return result
 
 
+def uncompiled() -> AbstractContextManager[Any]:
+    return torch.compiler.set_stance("force_eager") if SLOW_IMPORT in sys.modules else nullcontext()
+
+
 @contextmanager
 def in_float64(random_dtypes: Iterable[torch.dtype] = (), noise: float = 0.0) -> Iterator[Float64]:
     usual = torch.get_default_dtype()
-    compiling = SLOW_IMPORT in sys.modules
     torch.set_default_dtype(torch.float64)
     try:
-        with (
-            torch.compiler.set_stance("force_eager") if compiling else nullcontext(),
-            Float64(random_dtypes, noise) as mode,
-        ):
+        with uncompiled(), Float64(random_dtypes, noise) as mode:
             yield mode
     finally:
         torch.set_default_dtype(usual)
@@ -97,7 +97,7 @@ class Trace(TorchDispatchMode):
             self.upcasts |= made[0].itemsize > given[0].itemsize
         inherited = coarsest(torch.float64, *map(self._behind, given))
         for tensor in () if func.is_view else made:
-            exact = func.__name__.startswith(_EXACT) and all(x.dtype == tensor.dtype for x in given)
+            exact = func.__name__.startswith(EXACT) and all(x.dtype == tensor.dtype for x in given)
             dtype = inherited if exact else coarsest(inherited, tensor.dtype)
             if dtype != torch.float64 and tensor.layout == torch.strided:
                 self._coarsest[tensor.untyped_storage().data_ptr()] = dtype, tensor

@@ -55,6 +55,13 @@ LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
 FEWEST_AXES = {"transposed": 2, "batch_second": 3, "heads_transposed": 4, "channels_last": 4}
 
 
+def in_one_buffer(tensors: list[Tensor]) -> list[Tensor]:
+    """Views that lie end to end from an odd offset, as flattened parameters do."""
+    flat = _with_offset(torch.cat([x.flatten() for x in tensors]))
+    parts = flat.split([x.numel() for x in tensors])
+    return [part.view(x.shape) for part, x in zip(parts, tensors, strict=True)]
+
+
 def lay_out(x: Tensor, layout: str) -> Tensor:
     """A tensor with the same values, which is no part of any graph."""
     return LAYOUTS[layout](x.detach()).requires_grad_(x.requires_grad) if layout and x.dim() else x

@@ -19,6 +19,7 @@ from gradgauge.engine import evaluate, series_version
 from gradgauge.errors import UsageError
 from gradgauge.metrics import timing
 from gradgauge.metrics.definitions import UNTIMED
+from gradgauge.results import known
 from gradgauge.results.records import Result
 
 _FILTERS = ("routine", "variant", "workload", "dtype", "device", "threads")
@@ -75,8 +76,11 @@ def gradgauge_case(request: pytest.FixtureRequest) -> Iterator[Callable[[Any], N
 
         benchmark.group = str(group.setting)
         (result,) = evaluate(routine, group, UNTIMED, schedule=schedule)
+        known.excuse([result], find_project(request.path.parent).known_failures)
         benchmark.extra_info.update(_extra_info(routine, result))
         reason = " at ".join(filter(None, (result.reason, result.location)))
+        if result.known:
+            pytest.xfail(result.known)
         if result.fails_the_run or (result.blames_the_setup and result.role == "subject"):
             pytest.fail(reason, pytrace=False)
         if result.status == "error":

@@ -85,6 +85,10 @@ def _bound_used(seen: Observations) -> float | None:
     return None if _error(seen) is None else max(check.bound_used for check in seen.checks)
 
 
+def _figure(name: str) -> Callable[[Observations], float | None]:
+    return lambda seen: next((c.figures[name] for c in seen.checks if c.figures), None)
+
+
 def _timed(device: type[Device]) -> bool:
     return device.timed
 
@@ -102,16 +106,20 @@ _WHOLE = "{:,.0f}".format
 METRICS = {metric.name: metric for metric in (
     Metric("time", "s", figures.seconds, "timing", _time, applies=_timed),
     Metric(
+        "mean_time", "s", figures.seconds, "timing", lambda seen: seen.timer and seen.timer.mean(),
+        applies=_timed,
+    ),
+    Metric(
         "first_call_time", "s", figures.seconds, "first call", lambda seen: seen.first_call,
         applies=_timed,
     ),
     Metric(
         "peak_memory", "bytes", figures.size, "first call",
-        lambda seen: memory.peak_bytes(seen.prepared.run, seen.device), _memory_ceiling, _timed,
+        lambda seen: memory.true_peak(seen.prepared, seen.device), _memory_ceiling, _timed,
     ),
     Metric(
         "state_memory", "bytes", figures.size, "first call",
-        lambda seen: seen.prepared.state and memory.state_bytes(seen.prepared.state()),
+        lambda seen: seen.prepared.state and memory.state_bytes(*seen.prepared.state()),
         _memory_ceiling,
     ),
     Metric(
@@ -132,16 +140,19 @@ METRICS = {metric.name: metric for metric in (
         applies=_timed,
     ),
     Metric("bandwidth_share", "ratio", "{:.0%}".format, "timing", _bandwidth_share, applies=_timed),
+    Metric("update_bias", "ratio", "{:z.1%}".format, "accuracy", _figure("update_bias")),
+    Metric("update_lost", "ratio", "{:z.1%}".format, "accuracy", _figure("update_lost")),
     Metric("inputs_tried", "count", _WHOLE),
 )}
 # fmt: on
-ACCURACY = ("error", "bound_used")
+ACCURACY = ("error", "bound_used", "update_bias", "update_lost")
 UNTIMED = tuple(name for name, metric in METRICS.items() if metric.phase != "timing")
 
 
 def in_unit(value: float, unit: str) -> str:
     """Also for other projects' figures, which have a unit but are no metric of ours."""
-    formats = {metric.unit: metric.format for metric in METRICS.values() if metric.unit != "count"}
+    usual = (m for m in METRICS.values() if m.unit != "count" and not m.name.startswith("update"))
+    formats = {metric.unit: metric.format for metric in usual}
     return formats.get(unit, "{:.4g}".format)(value) if value else "0"
 
 

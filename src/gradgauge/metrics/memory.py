@@ -3,13 +3,28 @@
 import ctypes
 import os
 import platform
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
 
 import torch
 from torch.autograd.profiler import profile
 
 from gradgauge.devices.base import Accelerator, Device
-from gradgauge.torch_internals import allocations, leaves
+from gradgauge.drivers.base import Prepared
+from gradgauge.torch_internals import allocations, inner_tensors
+
+
+def true_peak(call: Prepared, device: Device) -> int:
+    """Over each kind of run, since an optimizer may do its heavy work in one step of a hundred."""
+    peak = 0
+    for novel in call.novel():
+        call.refresh()
+        if novel:
+            peak = max(peak, peak_bytes(call.run, device))
+        else:
+            call.run()
+    return peak
 
 
 def peak_bytes(run: Callable[[], object], device: Device) -> int:
@@ -31,9 +46,29 @@ def peak_bytes(run: Callable[[], object], device: Device) -> int:
     return peak
 
 
-def state_bytes(state: object) -> int:
-    storages = [leaf.untyped_storage() for leaf in leaves(state) if torch.is_tensor(leaf)]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+def state_bytes(holder: object, others: object = ()) -> int:
+    """The storage that `holder` keeps alive, wherever it hides it, apart from that of `others`."""
+    own, theirs = (
+        {
+            x.untyped_storage().data_ptr(): x.untyped_storage().nbytes()
+            for x in _tensors(each, set())
+        }
+        for each in (holder, others)
+    )
+    return sum(size for address, size in own.items() if address not in theirs)
+
+
+def _tensors(value: object, seen: set[int]) -> Iterator[torch.Tensor]:
+    if id(value) in seen or isinstance(value, type | ModuleType | str | int | float):
+        return
+    seen.add(id(value))
+    if isinstance(value, torch.Tensor):
+        yield from inner_tensors(value)
+    parts = [*getattr(value, "__dict__", {}).values()]
+    if isinstance(value, Mapping | list | tuple | set | deque):
+        parts += value.values() if isinstance(value, Mapping) else value
+    for part in parts:
+        yield from _tensors(part, seen)
 
 
 def keep_freed_memory() -> None:

@@ -22,6 +22,7 @@ _MOST_CALLS_PER_SAMPLE = 100
 _WARM_UP_BELOW_SECONDS = 0.02
 # A call longer than this is too dear to make only for a rough time, so that counts as a sample.
 _SLOW_SECONDS = 0.1
+_FEWEST_FOR_A_MEAN = 10
 
 # Surrounds a run of the named variant, and records its exception.
 Guard = Callable[[str], AbstractContextManager[object]]
@@ -85,6 +86,16 @@ class Timer:
         self.settle()
         self.samples.append(time_once(self.call, self.device, self.calls))
         return self.samples[-1]
+
+    def mean(self) -> float:
+        """Over whole periods of consecutive runs, if some runs do more than the others."""
+        if (period := self.call.period()) == 1:
+            return statistics.fmean(self.samples)
+        seconds: list[float] = []
+        while len(seconds) < _FEWEST_FOR_A_MEAN or len(seconds) % period:
+            self.call.refresh()
+            seconds.append(time_once(self.call, self.device))
+        return statistics.fmean(seconds)
 
     def conclude(self) -> None:
         if truer := self.call.conclude(min(self.samples, default=self.rough_seconds)):

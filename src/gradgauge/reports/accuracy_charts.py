@@ -1,4 +1,4 @@
-"""Charts of a verification: error by regime and dtype, and an optimizer's drift."""
+"""Charts of a verification: error by regime and dtype, and an optimizer's drift and losses."""
 
 import numpy as np
 import pandas as pd
@@ -7,6 +7,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from gradgauge.accuracy.checks import WORST
+from gradgauge.drivers.optimizers import training
 from gradgauge.inputs.call import DTYPES
 from gradgauge.reports.style import chart_style, colour, to_svg
 from gradgauge.results.tables import Tables
@@ -98,4 +99,26 @@ def drift_chart(tables: Tables, dtype: str = "float32") -> str | None:
         figure.legend(
             handles.values(), handles, loc="outside upper center", ncols=len(handles), frameon=False
         )
+        return to_svg(figure)
+
+
+def training_chart(tables: Tables) -> str | None:
+    """The loss on the training task: a panel for each dtype, and a line for each seed."""
+    checks = tables.checks[tables.checks.quantity == training.QUANTITY][["case_id", "curve"]]
+    if not len(runs := tables.cases.merge(checks.dropna(), on="case_id")):
+        return None
+    with chart_style():
+        figure, handles = Figure(figsize=(11, 3.4), layout="constrained"), {}
+        panels = figure.subplots(1, runs.dtype.nunique(), sharey=True, squeeze=False)[0]
+        for axes, (dtype, alike) in zip(panels, runs.groupby("dtype", sort=False), strict=True):
+            for run in alike.to_dict("records"):
+                points = np.array(run["curve"])
+                points[points[:, 1] >= WORST, 1] = np.nan
+                style = "-" if run["role"] == "subject" else "--"
+                for seed in np.split(points, np.flatnonzero(points[:, 0] == 0)[1:]):
+                    (handles[run["variant"]],) = axes.plot(
+                        *seed.T, style, color=colour(run["variant"]), alpha=0.7, lw=1
+                    )
+            axes.set(title=f"training loss in {dtype}, for each seed", xlabel="step", ylim=0)
+        figure.legend(handles.values(), handles, loc="outside upper center", ncols=2, frameon=False)
         return to_svg(figure)

@@ -8,10 +8,11 @@ import pandas as pd
 
 from gradgauge.files import write_atomically
 from gradgauge.metrics import figures
-from gradgauge.reports import device_comparison, findings, summary
-from gradgauge.reports.accuracy_charts import drift_chart, regime_chart
+from gradgauge.reports import device_comparison, findings, overview, summary
+from gradgauge.reports.accuracy_charts import drift_chart, regime_chart, training_chart
 from gradgauge.reports.charts import routine_chart
-from gradgauge.results.folder import PAGE_NAME, TABLE_NAME
+from gradgauge.results import known
+from gradgauge.results.folder import KNOWN_NAME, PAGE_NAME, TABLE_NAME
 from gradgauge.results.store import Run
 from gradgauge.results.tables import Tables
 
@@ -25,9 +26,13 @@ def write_report(run: Run, tables: Tables, folder: Path, doubt: str) -> None:
     routines = {name: tables.where(rows) for name, rows in _by_routine(tables.metrics)}
     content: dict[str, Any] = {"routines": routines}
     if run.command == "verify":
+        library = content["library"] = overview.is_a_library(cases)
         content["charts"] = {
-            n: (regime_chart(t.cases), drift_chart(t)) for n, t in routines.items()
+            n: [*(() if library else (regime_chart(t.cases), drift_chart(t))), training_chart(t)]
+            for n, t in routines.items()
         }
+        if library and (entries := known.as_entries(run.results)):
+            write_atomically(folder / KNOWN_NAME, entries)
     else:
         content["charts"] = {name: routine_chart(each.cases) for name, each in routines.items()}
         content["comparisons"] = device_comparison.compare_devices(tables)
@@ -65,6 +70,10 @@ def templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals.update(
-        figures=figures, summary=summary, findings=findings, device_comparison=device_comparison
+        overview=overview,
+        figures=figures,
+        summary=summary,
+        findings=findings,
+        device_comparison=device_comparison,
     )
     return environment

@@ -13,7 +13,7 @@ from gradgauge.results.store import REPLAY
 from gradgauge.results.tables import Tables
 
 _MOST_LISTED = 8
-_OF_THE_CHECK = ["case_id", "quantity", "remark", "limit", "limit_origin"]
+_OF_THE_CHECK = ["case_id", "quantity", "remark", "limit", "limit_origin", "cause"]
 
 
 @dataclass(frozen=True)
@@ -60,14 +60,17 @@ class Finding:
         return shlex.join(words)
 
 
-def findings(tables: Tables, cases: pd.DataFrame) -> list[Finding]:
+def findings(tables: Tables, cases: pd.DataFrame, *, known: bool = False) -> list[Finding]:
     """Those of `cases` that failed or broke, merged where only dtype and workload differ."""
-    decisive = tables.checks[tables.checks.decisive][_OF_THE_CHECK]
-    cases = cases[cases.status.isin(["failed", "error"])].merge(decisive, how="left", on="case_id")
+    causes = tables.checks[tables.checks.cause != ""][[*_OF_THE_CHECK, "bound_used"]]
+    cases = cases[cases.status.isin(["failed", "error"]) & ((cases.known == "") | known)]
+    cases = cases.drop(columns="bound_used").merge(causes, how="left", on="case_id")
+    cases = cases.assign(reason=cases.cause.fillna(cases.reason))
     cases = cases.fillna({"bound_used": WORST, "remark": "", "limit_origin": ""})
     # A failed check by its quantity, an exception by its class and place, a crash by its reason.
     raised = (cases.exception + cases.location).where(cases.exception != "", cases.reason)
     cause = [cases.quantity.fillna(raised), cases.bound_used < WORST]
+    cases = cases.fillna({"quantity": ""})
     return [
         Finding(example, list(alike.dtype.unique()), list(alike.workload.unique()))
         for _, alike in cases.groupby(["routine", "variant", "device", *cause], sort=False)
@@ -92,6 +95,8 @@ def omissions(tables: Tables) -> Iterator[str]:
     skipped = checks[checks.status == "unchecked"]
     warned = checks[(checks.status != "failed") & (checks.remark != "")]
     unjudged = cases[(cases.status == "unchecked") & ~cases.case_id.isin(checks.case_id)]
+    for (routine, reason), alike in cases[cases.known != ""].groupby(["routine", "known"]):
+        yield f"known failure: {routine}: {_listed(alike.workload)}: {reason}"
     for title, rows, cause in (
         ("warning", warned, "quantity"),
         ("unchecked", skipped, "why_unchecked"),
@@ -106,9 +111,9 @@ def omissions(tables: Tables) -> Iterator[str]:
 
 
 def largest_errors(tables: Tables) -> pd.DataFrame:
-    """Of each variant in each quantity and dtype, over all workloads."""
+    """Of each variant in each quantity and dtype, over all workloads that were checked."""
     names = ["routine", "dtype", "variant"]
-    checks = tables.checks[tables.checks.error.notna()]
+    checks = tables.checks[tables.checks.error.notna() & (tables.checks.status != "unchecked")]
     checks = checks.merge(tables.cases[["case_id", *names]], on="case_id")
     checks["place"] = checks.groupby(["routine", "dtype", "quantity"], sort=False).ngroup()
     groups = checks.groupby(["place", *names, "quantity"], sort=False, as_index=False)

@@ -60,7 +60,8 @@ def fallback_notes(cases: pd.DataFrame) -> Iterator[str]:
 def tally(cases: pd.DataFrame) -> str:
     sentences = []
     for role in ("subject", "peer"):
-        if len(counts := cases.status[cases.role == role].value_counts()):
+        status = cases.status.mask(cases.known != "", "known to fail")
+        if len(counts := status[cases.role == role].value_counts()):
             listed = ", ".join(f"{count} {status}" for status, count in counts.items())
             sentences.append(f"{role.capitalize()}s: {listed}.")
     return " ".join(sentences)

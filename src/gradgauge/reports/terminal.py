@@ -10,12 +10,13 @@ from rich.table import Table
 from rich.text import Text
 
 from gradgauge.metrics import figures
-from gradgauge.reports import device_comparison, findings, summary
+from gradgauge.reports import device_comparison, findings, overview, summary
 from gradgauge.results.tables import Tables
 
 _RUN_COLUMNS = {
     "time": "time",
     "±": "interval",
+    "mean": "mean_time",
     "speed": "speed",
     "bandwidth": "bandwidth_share",
     "first": "first_call_time",
@@ -26,7 +27,8 @@ _RUN_COLUMNS = {
     "error": "error",
 }
 _LEGEND = (
-    "speed: the fastest peer's time over this one's. ±: the median's 95% interval.\n"
+    "time: the median. ±: its 95% interval. mean: it includes work that is done now and then.\n"
+    "speed: the fastest peer's time over this one's. state: what an optimizer holds.\n"
     "bandwidth: the share of streaming bandwidth. first: the first call, with any compiling.\n"
     "A subject, in bold, is code under test. A peer is shown for comparison. A reference does\n"
     "another, familiar job on the same inputs.\n"
@@ -46,6 +48,9 @@ def print_run(console: Console, tables: Tables, out: Path) -> None:
 def print_verification(console: Console, tables: Tables, out: Path) -> None:
     """Among many workloads, it shows only the failures of peers that are wrong outright."""
     cases = tables.cases
+    if overview.is_a_library(cases):
+        _print_library(console, tables)
+        return
     few = cases.groupby("routine").workload.nunique().max() <= 1
     if cases.inputs_tried.notna().any():
         columns = {"inputs tried": "inputs_tried", "share of bound": "bound_used"}
@@ -57,6 +62,7 @@ def print_verification(console: Console, tables: Tables, out: Path) -> None:
         console.print(table)
     else:
         _print_errors(console, tables)
+    _print_rounding(console, cases)
     if not few:
         _print_counts(console, cases)
     _print_conclusion(
@@ -137,6 +143,31 @@ def _print_errors(console: Console, tables: Tables) -> None:
             share = Text(figures.count(row["bound_used"]), "yellow" * (row["bound_used"] > 1))
             table.add_row(f"  {row['variant']}", *sizes, figures.count(row["ulps"]), share)
     console.print(table if table.rows else "")
+
+
+def _print_library(console: Console, tables: Tables) -> None:
+    table = plain_table("", "routine", "verdict", right=["passed", "lost"])
+    table.add_column("what fails, and in which workloads", overflow="fold")
+    for column in table.columns[:-1]:
+        column.no_wrap = True
+    for line in overview.lines(tables):
+        verdict = Text(line.verdict, {"ok": "green", "failed": "red"}.get(line.verdict, "yellow"))
+        table.add_row(line.routine, verdict, line.passed, line.lost, Text(line.faults))
+    console.print(table)
+    console.print(
+        "passed: of the cases that were checked. lost: the share of a small update that is lost in "
+        "a half type.\nThe report has each failure with its replay command, and what is unchecked."
+    )
+    console.print(summary.tally(tables.cases), style="bold")
+
+
+def _print_rounding(console: Console, cases: pd.DataFrame) -> None:
+    table = plain_table("Rounding", "routine", "variant", "dtype", right=["lost", "bias"])
+    for line in overview.rounding(cases).to_dict("records"):
+        keys = ("routine", "variant", "dtype", "update_lost", "update_bias")
+        table.add_row(*(line[key] for key in keys))
+    if table.rows:
+        console.print(table, overview.ROUNDING, "", sep="\n")
 
 
 def _print_counts(console: Console, cases: pd.DataFrame) -> None:

@@ -13,8 +13,8 @@ from gradgauge.files import decoding, digest, read_json, write_atomically
 from gradgauge.results import store
 from gradgauge.results.records import Result
 
-TABLE_NAME, PAGE_NAME = "results.csv", "index.html"
-RUN_FILES = (store.FILE_NAME, TABLE_NAME, PAGE_NAME)
+TABLE_NAME, PAGE_NAME, KNOWN_NAME = "results.csv", "index.html", "known_failures.toml"
+RUN_FILES = (store.FILE_NAME, TABLE_NAME, PAGE_NAME, KNOWN_NAME)
 # Saving costs time in proportion to all results so far, so it gets at most this share.
 _SHARE_FOR_SAVING = 0.02
 _SAME_TO_RESUME = ("commit", "machine", "processor", "versions", "accelerators")
@@ -87,7 +87,7 @@ class RunFolder:
         texts = (self._texts[result.key] for result in self.run.results)
         write_atomically(self.path / store.FILE_NAME, self.run.to_json(texts))
         self._saved = len(self._texts)
-        for name in (TABLE_NAME, PAGE_NAME):  # They show an earlier run.
+        for name in RUN_FILES[1:]:  # They show an earlier run.
             (self.path / name).unlink(missing_ok=True)
         if self.path != self._unfinished:
             for name in RUN_FILES:

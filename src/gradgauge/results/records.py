@@ -42,6 +42,7 @@ class Result:
     fallbacks: list[str] | None = None
     flags: list[str] | None = None  # Those that brought the user's own code or inputs.
     inputs: dict[str, Any] | None = None  # Their `elements`, `options` and `checksum`.
+    known: str | None = None  # The project's reason, if it has listed this failure.
     shard: int | None = None  # In a merged run, the index of the environment that measured it.
 
     @property
@@ -64,7 +65,7 @@ class Result:
     @property
     def fails_the_run(self) -> bool:
         wrong = self.status in ("failed", "error") and not self.blames_the_setup
-        return self.role == "subject" and wrong
+        return self.role == "subject" and wrong and not self.known
 
     @property
     def decisive_check(self) -> Check | None:
@@ -73,6 +74,14 @@ class Result:
         failed = [check for check in self.checks if not check.passed]
         unchecked = [c for c in self.checks if c.status == "unchecked" and not c.optional]
         return next(iter([check for check in failed if check.gross] + failed + unchecked), None)
+
+    @property
+    def causes(self) -> list[Check]:
+        """The failed checks that are no mere consequence of another."""
+        failed = [check for check in self.checks if not check.passed]
+        chain = [check for check in failed if not check.independent]
+        first = ([check for check in chain if check.gross] + chain)[:1]
+        return first + [check for check in failed if check.independent]
 
     @property
     def noise_floor(self) -> float:
@@ -107,16 +116,16 @@ def why_not_vouched(results: Iterable[Result], partly_run: Iterable[object] = ()
     """
     results, subjects = list(results), dict[object, list[Result]]()
     for result in results:
-        if result.blames_the_setup:
+        if result.blames_the_setup and not result.known:
             place = f" (at {result.location})" if result.location else ""
             return f"{result.setting} could not be checked: {result.reason}{place}"
         if result.role == "subject":
             subjects.setdefault((result.setting.routine, result.variant), []).append(result)
-    if not any(result.measurable for result in results):
+    if not any(result.measurable or result.known for result in results):
         return f"no case could be measured: {results[0].reason}"
     elsewhere = set(partly_run) if any(result.checked for result in results) else set()
     for name, (first, *others) in subjects.items():
-        if name not in elsewhere and not any(result.checked for result in (first, *others)):
+        if name not in elsewhere and not any(r.checked or r.known for r in (first, *others)):
             return (
                 f"no case of {first.setting.routine}, {first.variant} was checked: {first.reason}"
             )

@@ -44,6 +44,7 @@ class Case(NamedTuple):
     saved_case: str = ""
     exception: str = ""
     location: str = ""
+    known: str = ""
 
 
 class Cell(NamedTuple):
@@ -64,6 +65,7 @@ _TYPES = {"threads": "Int64", "elements": "Int64", "seed": "int64", "dirty": "bo
 _TYPES |= dict.fromkeys(("value", "low", "high", "noise_floor"), "float64")
 _CHECK_NUMBERS = ["bound_used", "error", "largest_error", "ulps", "first_not_finite", "limit"]
 _CHECK = ["case_id", "status", "why_unchecked", "decisive", "gross", "limit_kind", "limit_origin"]
+_CHECK += ["cause"]
 # A case that has no value for one of these still gets its row, so that it cannot go unseen.
 _ALWAYS_SHOWN = {"error": ("time", "peak_memory", "error"), "unchecked": ("error",)}
 _ALWAYS_SHOWN["unavailable"] = _ALWAYS_SHOWN["error"]
@@ -102,7 +104,7 @@ class Tables:
 
     def public(self) -> "pd.DataFrame":
         """The table of `gradgauge.load` and of results.csv."""
-        later = ["saved_case", "exception", "location"]  # Older columns keep their places.
+        later = ["saved_case", "exception", "location", "known"]  # Older columns keep their places.
         return self.metrics[[name for name in (*_CASE, *Cell._fields) if name not in later] + later]
 
     @cached_property
@@ -151,6 +153,7 @@ def rows_of(run: Run) -> tuple[list[Row], dict[Row, dict[str, Any]]]:
             inputs.get("elements"), inputs.get("options", ""), inputs.get("checksum", ""),
             " ".join(result.fallbacks or ()), shlex.join(result.flags or ()),
             result.saved_case or "", result.exception or "", result.location or "",
+            result.known or "",
         )  # fmt: skip
         shown = (
             ()
@@ -176,6 +179,7 @@ def _check_row(check: Check, result: Result) -> dict[str, Any]:
         "why_unchecked": check.why_unchecked,
         "decisive": check.status != "ok" and check is result.decisive_check,
         "gross": check.gross,
+        "cause": str(check) if not check.passed and any(check is c for c in result.causes) else "",
         "remark": check.remark or "",
         "limit": value,
         "limit_kind": kind,

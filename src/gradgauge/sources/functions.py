@@ -167,8 +167,10 @@ def declare_function(targets: Targets, usage: Usage, inputs: Inputs) -> Function
     roundings = _ROUNDINGS_ALONE if targets.against is None else _ROUNDINGS_WITH_PEER
     return FunctionRoutine(
         **declaration,
-        bound=Bound(norm=1e-5, unit_roundoffs=roundings),
-        second_derivative_bound=_SECOND_DERIVATIVE_BOUND,
+        bound=Bound(norm=targets.tolerance, unit_roundoffs=roundings),
+        second_derivative_bound=replace(
+            _SECOND_DERIVATIVE_BOUND, norm=max(_SECOND_DERIVATIVE_BOUND.norm, targets.tolerance)
+        ),
         gradients=tuple(usage["gradients"]),
         in_place=tuple(usage["in_place"]),
         usual_dtypes=(dtype,),

@@ -1,127 +1,167 @@
-"""A routine for any optimizer."""
+"""A routine for any optimizer, or for each one of a library."""
 
+import inspect
+from collections import UserList
 from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any
+from dataclasses import fields, replace
+from fnmatch import fnmatchcase
+from functools import cache, cached_property, partial
+from importlib import import_module
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
 
-from gradgauge.accuracy.tensors import identical
-from gradgauge.declarations import histories, models, regimes
-from gradgauge.declarations.hard import HardInputs, Maker
+from gradgauge.declarations import models
 from gradgauge.declarations.routine import OptimizerRoutine
+from gradgauge.declarations.scenario import Usage
 from gradgauge.declarations.variant import Variant
 from gradgauge.declarations.workload import Workload
-from gradgauge.drivers.stepping import Stepper, step_count
-from gradgauge.errors import UsageError, explain
-from gradgauge.inputs.call import Call, Inputs
+from gradgauge.drivers.optimizers.building import AnyOptimizer, parameters
+from gradgauge.drivers.optimizers.probing import probe
+from gradgauge.errors import UsageError, explain, unknown
 from gradgauge.sources.captured import captured_workload, optimizer_inputs
-from gradgauge.sources.targets import Targets, label, load_or_refuse
+from gradgauge.sources.optimizer_options import Options, find_options
+from gradgauge.sources.scenarios import hard_inputs
+from gradgauge.sources.targets import Targets, load_or_refuse
 
-_TOLERANCE = 1e-5
 # Of the tested dtype. Without a peer to show what is usual, there must be room for it.
 _ROUNDINGS_WITH_PEER, _ROUNDINGS_ALONE = 4, 16
-_COLUMNS = 8
 
 
-def examine_optimizer(targets: Targets) -> bool:
-    """Refuses an optimizer that gradients alone cannot drive. True if it takes only matrices."""
-    try:
-        _rehearse(targets, matrices=False)
-    except UsageError as refusal:
-        try:
-            _rehearse(targets, matrices=True)
-        except UsageError:
-            raise refusal from None
-        return True
-    return False
+class Found(TypedDict, total=False):
+    """What a worker has found out. Whatever is missing is found when a case needs it."""
+
+    usage: Usage
+    options: Options
+    against: str | None  # In a library: its namesake, and the user's options that it has.
+    takes: list[str]
+
+
+class _Deferred(UserList[Any]):
+    """A list that is made on first use."""
+
+    def __init__(self, make: Callable[[], list[Any]]) -> None:
+        self._make = make
+
+    @cached_property
+    def data(self) -> list[Any]:  # type: ignore[override]
+        return self._make()
+
+
+def examine_optimizer(targets: Targets) -> Found:
+    """Refuses an optimizer that cannot be driven."""
+    for variant in targets.variants():
+        load_or_refuse(variant)
+    if "refusal" in (usage := probe(_variants(targets), targets.options)):
+        raise UsageError(usage["refusal"])
+    return {"usage": usage, "options": find_options(targets)}
 
 
 def declare_optimizer(
-    targets: Targets, matrices: bool, tensors: Mapping[str, Tensor] | None = None
+    targets: Targets, found: Found, tensors: Mapping[str, Tensor] | None = None
 ) -> OptimizerRoutine:
-    def of(shapes: Callable[[], models.Shapes]) -> Maker:
-        return partial(_shaped, models.random_parameters(shapes), matrices)
-
-    options = targets.options
+    options, variants = targets.options, _variants(targets)
     workloads = [
-        Workload("1000x256", of(models.many_small), options),
-        Workload("resnet50", of(models.resnet50), options, threaded=True),
-        Workload("gpt2", of(models.gpt2_small), options, tier="large"),
+        Workload("1000x256", models.random_parameters(models.many_small), options),
+        Workload("resnet50", models.random_parameters(models.resnet50), options, threaded=True),
+        Workload("gpt2", models.random_parameters(models.gpt2_small), options, tier="large"),
     ]
     if tensors:
-        inputs = _shaped(lambda _: optimizer_inputs(tensors), matrices, torch.Generator())
-        workloads = [captured_workload(inputs, options)]
+        workloads = [captured_workload(optimizer_inputs(tensors), options)]
+    declaration = targets.declaration(variants)
+    if "options" in found and found["options"]["not_tried"] and "takes" not in found:
+        names = ", ".join(found["options"]["not_tried"])
+        declaration["note"] = (
+            f"The trusted class lacks these options, so they keep their defaults: {names}."
+        )
     return OptimizerRoutine(
-        **targets.declaration(targets.variants()),
-        tolerance=_TOLERANCE,
+        **declaration,
+        tolerance=targets.tolerance,
         unit_roundoffs=_ROUNDINGS_ALONE if targets.against is None else _ROUNDINGS_WITH_PEER,
         weight_roundings=3,  # The factor of a weight decay, its product, and the update.
         shares_state=False,
         usual_dtypes=workloads[0].dtypes,
         workloads=workloads,
-        hard=() if tensors else _hard_inputs(options, matrices),
+        hard=() if tensors else _Deferred(partial(_hard_inputs, targets, found)),
+        usage=cache(lambda: found.get("usage") or probe(variants, options)),
     )
 
 
-def _hard_inputs(options: Mapping[str, Any], matrices: bool) -> list[HardInputs]:
-    def of(shape: tuple[int, int], names: list[str], suffix: str = "", **kind: bool) -> HardInputs:
-        sized = partial(_history, matrices=matrices, **kind)
-        return HardInputs(sized, shape, ("history",), names, options, suffix, searched=not suffix)
+def is_pattern(target: object) -> bool:
+    return isinstance(target, str) and not set(target).isdisjoint("*?[")
 
+
+def examine_library(targets: Targets) -> dict[str, Found]:
+    """It only reads signatures, so that no class can keep the others from being checked."""
+    classes = _classes(str(targets.target))
+    trusted = _classes(str(targets.against)) if is_pattern(targets.against) else None
+    found: dict[str, Found] = {}
+    for name, cls in classes.items():
+        against = targets.against and str(targets.against)
+        if trusted is not None:
+            against = f"{str(against).partition(':')[0]}:{name}" if name in trusted else None
+        found[name] = {"against": against, "takes": list(parameters(cls))}
+        for variant in (member := _member(targets, name, found[name])).variants():
+            load_or_refuse(variant)
+        found[name]["options"] = find_options(member)
+    known = sorted({option for each in found.values() for option in each["takes"][1:]})
+    for option in sorted({*targets.options, *targets.subject_options} - {*known})[:1]:
+        raise unknown("option in these classes called", option, known)
+    return found
+
+
+def declare_library(
+    targets: Targets, found: Mapping[str, Found], tensors: Mapping[str, Tensor]
+) -> list[OptimizerRoutine]:
+    return [declare_optimizer(_member(targets, n, f), f, tensors) for n, f in found.items()]
+
+
+def _member(targets: Targets, name: str, found: Found) -> Targets:
+    shared, own = (
+        {key: value for key, value in options.items() if key in found["takes"]}
+        for options in (targets.options, targets.subject_options)
+    )
+    target = f"{str(targets.target).partition(':')[0]}:{name}"
+    return replace(
+        targets, target=target, against=found["against"], options=shared, subject_options=own
+    )
+
+
+def _classes(pattern: str) -> dict[str, type]:
+    """The package's own public optimizers, each under one name."""
+    path, _, names = pattern.partition(":")
+    try:
+        module = import_module(path)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"cannot import {path}: {explain(error)}") from None
+    found: dict[type, str] = {}
+    for name in dir(module):
+        cls = getattr(module, name, None) if fnmatchcase(name, names) and name[0] != "_" else None
+        if (
+            isinstance(cls, type)
+            and all(hasattr(cls, method) for method in ("step", "zero_grad"))
+            and cls.__module__.partition(".")[0] == path.partition(".")[0]
+            and cls is not torch.optim.Optimizer
+            and not inspect.isabstract(cls)
+            and (cls not in found or name == cls.__name__)
+        ):
+            found[cls] = name
+    if not found:
+        raise UsageError(f"{path} has no optimizer of its own whose name fits {names!r}")
+    return {name: cls for cls, name in found.items()}
+
+
+def _variants(targets: Targets) -> list[Variant]:
     return [
-        of((20, 64), ["ordinary", *regimes.SCALES, *regimes.VALUES, "steady"]),
-        # No multiple of a vector's length, and the matrix is beyond torch's chunks of 65,536.
-        # So short a run also resumes early, while the state still shows how it began.
-        of((3, 8209), ["ordinary"], "wide"),
-        of((20, 64), ["ordinary"], "missing", missing=True),
-        of((20, 64), ["ordinary"], "scheduled", scheduled=True),
-        of((2000, 64), ["ordinary", "steady"], "long"),
+        AnyOptimizer(**{key.name: getattr(each, key.name) for key in fields(each)})
+        for each in targets.variants()
     ]
 
 
-def _history(steps: int, size: int, *, matrices: bool, **kind: bool) -> Maker:
-    """A vector and a matrix, which many optimizers treat differently."""
-
-    def make(generator: torch.Generator) -> Inputs:
-        inputs = histories.history(steps, size, also=(_COLUMNS * size,), **kind)(generator)
-        inputs["weights"][-1] = inputs["weights"][-1].view(-1, _COLUMNS)
-        return _shaped(lambda _: inputs, matrices, generator)
-
-    return make
-
-
-def _shaped(make: Maker, matrices: bool, generator: torch.Generator) -> Inputs:
-    inputs = make(generator)
-    for name in {"weights", "grads"} & inputs.keys() if matrices else ():
-        inputs[name] = [t.flatten(1) if t.dim() > 1 else t.unsqueeze(0) for t in inputs[name]]
-    return inputs
-
-
-def _rehearse(targets: Targets, *, matrices: bool) -> None:
-    call = Call(_history(5, 16, matrices=matrices)(torch.Generator().manual_seed(0)))
-    variants = targets.variants()
-    runs = [(variant, torch.float32) for variant in variants] + [(variants[-1], torch.float64)]
-    for variant, dtype in runs:
-        first, second = (_steps(variant, call, targets.options, dtype, seed) for seed in (0, 1))
-        if not identical(first, second):
-            raise _refusal(variant, "its steps are random, so they have no one right answer")
-
-
-def _steps(
-    variant: Variant, call: Call, options: Mapping[str, Any], dtype: torch.dtype, seed: int
-) -> list[Tensor]:
-    factory, stage = load_or_refuse(variant), "constructing it from parameters and the options"
-    torch.manual_seed(seed)
+def _hard_inputs(targets: Targets, found: Found) -> list[Any]:
     try:
-        stepper = Stepper(factory, call, options, dtype, "cpu")
-        stage = "a step on dense gradients, without a closure,"
-        return stepper.advance_to(step_count(call))
-    except Exception as error:
-        stage += " in float64, for the oracle," if dtype == torch.float64 else ""
-        raise _refusal(variant, f"{stage} raises {explain(error)}") from None
-
-
-def _refusal(variant: Variant, reason: str) -> UsageError:
-    return UsageError(f"cannot drive {label(variant.target)}: {reason}")
+        values = (found.get("options") or find_options(targets))["values"]
+    except (Exception, SystemExit):  # Its cases will say why it does not import.
+        values = {}
+    return hard_inputs(targets.options, values)

@@ -16,9 +16,15 @@ from gradgauge.errors import UsageError, describe
 from gradgauge.inputs.tensor_files import read_inputs, read_tensors
 from gradgauge.sources.captured import with_captured
 from gradgauge.sources.functions import declare_function, examine_function
-from gradgauge.sources.optimizers import declare_optimizer, examine_optimizer
+from gradgauge.sources.optimizers import (
+    declare_library,
+    declare_optimizer,
+    examine_library,
+    examine_optimizer,
+    is_pattern,
+)
 from gradgauge.sources.saved_case import read_case
-from gradgauge.sources.targets import Targets
+from gradgauge.sources.targets import TOLERANCE, Targets
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,7 @@ class Source:
     option: Sequence[str] = ()
     subject_option: Sequence[str] = ()
     against_option: Sequence[str] = ()
+    tolerance: float | None = None
     skip: Sequence[str] = ()
     routine: str | None = None  # The declared one that `inputs` are for.
     saved_case: str | None = None
@@ -47,7 +54,7 @@ class Source:
         if self.optimizer or self.function:
             self._targets()
             return
-        for name in ("against", "subject_option", "against_option", "option"):
+        for name in ("against", "subject_option", "against_option", "tolerance", "option"):
             if getattr(self, name) and not (name == "option" and self.inputs):
                 raise UsageError(f"--{name.replace('_', '-')} needs --optimizer or --function")
         if self.inputs and not self.routine:
@@ -57,7 +64,8 @@ class Source:
         """Tries the user's code, so call it in a worker."""
         make_importable(tuple(map(Path, self.folders)))
         if self.optimizer:
-            return examine_optimizer(self._targets())
+            examine = examine_library if is_pattern(self.optimizer) else examine_optimizer
+            return examine(self._targets())
         if self.function:
             return examine_function(self._targets(), read_inputs(Path(str(self.inputs))))
         (routine,) = self.routines().values()
@@ -77,7 +85,9 @@ class Source:
         make_importable(tuple(map(Path, self.folders)))
         tensors = read_tensors(Path(self.inputs)) if self.inputs and not self.function else {}
         found: list[Routine]
-        if self.optimizer:
+        if is_pattern(self.optimizer):
+            found = [*declare_library(self._targets(), self.usage, tensors)]
+        elif self.optimizer:
             found = [declare_optimizer(self._targets(), self.usage, tensors)]
         elif self.function:
             found = [
@@ -98,7 +108,9 @@ class Source:
     def _targets(self) -> Targets:
         target = str(self.optimizer or self.function)
         for name in filter(None, (target, self.against)):
-            parts = name.replace(":", ".").split(".")
+            module, _, rest = name.partition(":")
+            patterned = is_pattern(self.optimizer) and is_pattern(rest)
+            parts = module.split(".") + ([] if patterned else rest.split("."))
             if name.count(":") != 1 or not all(part.isidentifier() for part in parts):
                 raise UsageError(f"write {name!r} as MODULE:NAME, such as torch.optim:Adam")
         if self.against_option and not self.against:
@@ -108,7 +120,8 @@ class Source:
         )
         for name in sorted(shared.keys() & (own.keys() | theirs.keys()))[:1]:
             raise UsageError(f"{name} is set twice; give --option, or each side its own value")
-        return Targets(target, self.against, shared, own, theirs)
+        tolerance = TOLERANCE if self.tolerance is None else self.tolerance
+        return Targets(target, self.against, shared, own, theirs, tolerance)
 
 
 def _named(name: str, routines: list[Routine]) -> Routine:

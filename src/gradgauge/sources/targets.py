@@ -9,9 +9,10 @@ from gradgauge.declarations.variant import Variant
 from gradgauge.errors import UsageError, explain
 
 Target = Callable[..., Any] | str
+TOLERANCE = 1e-5
 ROUNDING_ALONE = (
-    "The oracle is the subject's own float64 run, so this checks rounding alone and would pass a "
-    "wrong formula. Name a trusted implementation with --against."
+    "The oracle is the subject's own float64 run, so of the arithmetic this checks rounding alone, "
+    "and would pass a wrong formula. Name a trusted implementation with --against."
 )
 
 
@@ -24,6 +25,13 @@ class Targets:
     options: Mapping[str, Any] = field(default_factory=dict)
     subject_options: Mapping[str, Any] = field(default_factory=dict)
     against_options: Mapping[str, Any] = field(default_factory=dict)
+    tolerance: float = TOLERANCE
+
+    def __post_init__(self) -> None:
+        if not 0 < self.tolerance < 1:
+            raise UsageError(
+                f"the tolerance is a share between 0 and 1, such as 0.01; got {self.tolerance}"
+            )
 
     @property
     def name(self) -> str:

@@ -47,6 +47,8 @@ def write_files(repository: Repository, origin: str) -> Iterator[tuple[str, Path
         has_routines = repository.configured and any((root / repository.suite).glob("[!_]*.py"))
         for name in (name for name in _SUITE_FILES if not (has_routines and name == "example.py")):
             yield _create(root / repository.suite / name, text(name))
+        if repository.optimizers and not has_routines:
+            yield _create(root / repository.suite / "optimizers.py", text("optimizers.py"))
         yield _create(root / "asv.conf.json", text("asv.conf.json"))
         yield _create(repository.top / ".github/workflows/gradgauge.yml", text("workflow.yml"))
         ignore = root / ".gitignore"

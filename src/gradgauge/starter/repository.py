@@ -1,9 +1,14 @@
 """What `init` needs to know of the user's repository, and of this copy of gradgauge."""
 
+import ast
 import json
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+
+import torch
 
 from gradgauge.declarations.project import read_pyproject
 from gradgauge.errors import UsageError
@@ -27,6 +32,7 @@ class Repository:
     configured: bool
     # Whether setuptools would take a new top-level folder for a package, and refuse to build.
     guesses_packages: bool
+    optimizers: list[str]  # Each as "module:name".
 
 
 def examine(root: Path, package: str | None) -> Repository:
@@ -70,7 +76,37 @@ def examine(root: Path, package: str | None) -> Repository:
         and "setuptools" in backend
         and not has_script
         and "setuptools" not in tools,
+        optimizers=_optimizers(root / source, package),
     )
+
+
+def _optimizers(source: Path, package: str) -> list[str]:
+    """Public classes that derive from one. The source is only read, since it may need building."""
+    folder, classes = source.joinpath(*package.split(".")), []
+    for file in sorted(folder.rglob("*.py")) or source.glob(f"{package}.py"):
+        module = ".".join(file.relative_to(source).with_suffix("").parts).removesuffix(".__init__")
+        with suppress(SyntaxError, ValueError, OSError):
+            body = ast.parse(file.read_bytes()).body
+            classes += [(module, node) for node in body if isinstance(node, ast.ClassDef)]
+    kinds = {name for name, each in vars(torch.optim).items() if hasattr(each, "zero_grad")}
+    found: dict[str, tuple[str, ast.ClassDef]] = {}
+    while new := {
+        node.name: (module, node)
+        for module, node in classes
+        if node.name not in found and _bases(node) & {*kinds, *found}
+    }:
+        found |= new
+    inherited = {base for _, node in found.values() for base in _bases(node)}
+    return [
+        f"{module}:{name}"
+        for name, (module, node) in sorted(found.items())
+        if not name.startswith("_") and all(part.isidentifier() for part in module.split("."))
+        if name not in inherited or not re.search("Base|Abstract|Optimizer$", name)
+    ]
+
+
+def _bases(node: ast.ClassDef) -> set[str]:
+    return {ast.unparse(base).rpartition(".")[2] for base in node.bases}
 
 
 def own_origin() -> str:

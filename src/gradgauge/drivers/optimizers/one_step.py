@@ -1,49 +1,54 @@
 """One step of an optimizer against the oracle's from the very same weights and state."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradgauge.accuracy.checks import Check, Limit
 from gradgauge.accuracy.comparison import Piece, compare
-from gradgauge.accuracy.tensors import finite_l2, identical
+from gradgauge.accuracy.tensors import finite_l2
 from gradgauge.accuracy.tolerances import by_norm, compute_dtype, precision, rounding, unit_roundoff
 from gradgauge.declarations.routine import Evaluation, OptimizerRoutine
-from gradgauge.drivers.stepping import Stepper
-from gradgauge.drivers.trajectory import ROUNDINGS_PER_STEP, follow
+from gradgauge.drivers.optimizers.stepping import Setup, Stepper
+from gradgauge.drivers.optimizers.trajectory import ROUNDINGS_PER_STEP, follow
+from gradgauge.torch_internals import map_tensors
 
 _SENSITIVITY = f"what {ROUNDINGS_PER_STEP} roundings of the state and gradient do to the oracle"
 
 
 def check_one_step(
-    routine: OptimizerRoutine, stepper: Stepper, options: Mapping[str, Any], dtype: torch.dtype
+    routine: OptimizerRoutine, stepper: Stepper, setup: Setup, dtype: torch.dtype
 ) -> list[Check]:
-    """Takes the variant's step."""
-    oracle, perturbed = (stepper.resumed(routine.oracle, torch.float64, "cpu") for _ in range(2))
+    """Takes the variant's step. `setup` is the oracle's."""
+    oracle, perturbed = (_taking_over(stepper, setup) for _ in range(2))
     start = [weight.to("cpu", copy=True) for weight in stepper.weights]
     (waypoint,) = follow(oracle, [oracle.taken + 1], start, routine).values()
     amount = ROUNDINGS_PER_STEP * unit_roundoff(compute_dtype(dtype))
     _step_perturbed(perturbed, amount, routine.master_weight_key)
     sensitivity = Limit("sensitivity", waypoint.distance(perturbed.weights), _SENSITIVITY)
     waypoint.further_limits.append(sensitivity)
-    stepper.step()
+    stepper.step(watch=True)
 
     tolerance = routine.tolerance * precision(dtype)
-    given = list(stepper.gradients(stepper.taken - 1))
-    grads_kept = identical([param.grad for param in stepper.params], given)
     checks = [
         waypoint.grade("one step", stepper.weights, tolerance),
         *_grade_states(stepper, oracle, perturbed, tolerance),
-        Check.that("gradients", grads_kept, "were changed"),
+        Check.that("gradients", stepper.kept_gradients, "were changed"),
     ]
     if routine.judge is not None:
         weights = [weight.cpu() for weight in stepper.weights]
         expected = [(param.detach(), oracle.optimizer.state[param]) for param in oracle.params]
-        checks += routine.judge(Evaluation({}, options, dtype, weights, expected))
+        checks += routine.judge(Evaluation({}, setup.options, dtype, weights, expected))
     return [replace(check, detail=f"at step {stepper.taken}, {check.detail}") for check in checks]
+
+
+def _taking_over(stepper: Stepper, setup: Setup) -> Stepper:
+    oracle = Stepper(setup, stepper.weights, stepper.taken)
+    state = map_tensors(lambda x: x.to("cpu", copy=True), stepper.optimizer.state_dict())
+    oracle.optimizer.load_state_dict(state)
+    return oracle
 
 
 def _step_perturbed(oracle: Stepper, amount: float, master_weight_key: str | None) -> None:

@@ -1,6 +1,7 @@
 """The oracle's path, and how far an optimizer strays from it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -11,7 +12,7 @@ from gradgauge.accuracy.comparison import Piece, compare
 from gradgauge.accuracy.tensors import all_finite, finite_l2, in_blocks, l2, ratio
 from gradgauge.accuracy.tolerances import NotFinite, by_norm, compute_dtype, rounding, unit_roundoff
 from gradgauge.declarations.routine import OptimizerRoutine
-from gradgauge.drivers.stepping import Stepper
+from gradgauge.drivers.optimizers.stepping import Stepper
 
 # What the arithmetic of one step may cost.
 ROUNDINGS_PER_STEP = 4
@@ -19,7 +20,7 @@ ROUNDINGS_PER_STEP = 4
 LONG_RUN = 1000
 _TIMES_THE_BASELINE = 2
 # However badly the baseline does, the drift stays within this share of the distance travelled.
-_MOST_DRIFT = 0.01
+MOST_DRIFT = 0.01
 # Rounding errors are uniform within half a unit in the last place, which makes their root mean
 # square this share of the bound on them.
 _TYPICAL_ROUNDING = 0.42
@@ -50,9 +51,18 @@ class Waypoint:
         return math.inf if math.isnan(total) else total
 
     @property
+    def displacement(self) -> float:
+        pairs = zip(self.weights, self.start, strict=True)
+        return math.hypot(*(finite_l2(now - then) for now, then in pairs))
+
+    @property
     def rounding_drift(self) -> float:
         """The drift to expect from rounding alone, as a random walk."""
         return _TYPICAL_ROUNDING * math.hypot(*map(finite_l2, self.slack)) / math.sqrt(self.steps)
+
+
+Path = dict[int, Waypoint]  # By the number of the step.
+Grade = Callable[[Path], Check]
 
 
 def checkpoints(steps: int) -> list[int]:
@@ -63,15 +73,15 @@ def checkpoints(steps: int) -> list[int]:
 
 def follow(
     oracle: Stepper, stops: list[int], start: list[Tensor], routine: OptimizerRoutine
-) -> dict[int, Waypoint]:
+) -> Path:
     """Run the oracle, and add up what rounding to the dtypes of `start` may cost on the way."""
-    weights, states = oracle.weights, oracle.optimizer.state
-    before, totals = [w.clone() for w in weights], [torch.zeros_like(w) for w in weights]
+    before = [w.to(torch.float64, copy=True) for w in oracle.weights]
+    totals, key = [torch.zeros_like(w) for w in before], routine.master_weight_key
     path, travelled, first = {}, 0.0, oracle.taken
     while oracle.taken < stops[-1]:
         oracle.step()
-        weights = oracle.weights
-        masters = [states[param].get(routine.master_weight_key) for param in oracle.params]
+        weights = [weight.double() for weight in oracle.weights]
+        masters = [oracle.optimizer.state[p].get(key) if key else None for p in oracle.params]
         tensors, moved = list(zip(totals, weights, masters, start, strict=True)), 0.0
         for (total, weight, master, like), old in zip(tensors, before, strict=True):
             held = weight if master is None else master
@@ -99,7 +109,7 @@ def follow(
     return path
 
 
-def allow_for_storage(path: dict[int, Waypoint], oracle: Stepper) -> None:
+def allow_for_storage(path: Path, oracle: Stepper) -> None:
     """Give each weight the slack that a fresh oracle needs if it stores it in its half type.
 
     Its gradients are also off by the roundings of a step. It needs more than the roundings add up
@@ -118,17 +128,30 @@ def allow_for_storage(path: dict[int, Waypoint], oracle: Stepper) -> None:
 class Drift:
     """One optimizer's distance from the oracle's path, step by step."""
 
-    def __init__(self, path: dict[int, Waypoint], tolerance: float, must_be_finite: bool) -> None:
+    def __init__(self, path: Path, tolerance: float, must_be_finite: bool) -> None:
         # Over a long run the rounding of the state adds up too.
-        self._tolerance = max(_MOST_DRIFT, tolerance) if max(path) >= LONG_RUN else tolerance
+        self._tolerance = max(MOST_DRIFT, tolerance) if max(path) >= LONG_RUN else tolerance
         self._path, self._must_be_finite = path, must_be_finite
         self._graded: dict[int, Check] = {}
         self._distances: dict[int, float] = {}
+        self._observed: list[tuple[int, list[Tensor]]] = []
         self.broke_down: NotFinite | None = None
+
+    def under(self, path: Path) -> "Drift":
+        """The same run, on a path with other limits."""
+        if path is self._path:
+            return self
+        other = Drift(path, self._tolerance, self._must_be_finite)
+        for step, weights in self._observed:
+            other.observe(step, weights)
+        return other
 
     def observe(self, step: int, weights: list[Tensor]) -> None:
         if step not in self._path and (self.broke_down or all_finite(weights)):
             return
+        last = step == max(self._path)
+        if not self._observed or self._observed[-1][0] in self._path or step in self._path:
+            self._observed.append((step, weights if last else [w.clone() for w in weights]))
         stop = min(stop for stop in self._path if stop >= step)
         check = self._path[stop].grade("drift", weights, self._tolerance, self._must_be_finite)
         if isinstance(check, NotFinite):
@@ -158,12 +181,14 @@ class Drift:
         finite = Check.unchecked("drift", "no value is finite")
         if measured := [check for check in graded.values() if not check.skipped]:
             decisive = worst(checks)
+            # A first step that only sets the state up vouches for nothing that follows.
+            moved = [c for n, c in graded.items() if self._path[n].travelled and not c.skipped]
             finite = replace(
                 measured[-1],
                 bound_used=decisive.bound_used,
                 detail=decisive.detail,
                 limit=decisive.limit,
-                wrong_answer_used=max(check.wrong_answer_used or 0 for check in measured),
+                wrong_answer_used=max(check.wrong_answer_used or 0 for check in moved or measured),
                 curve=curve,
             )
         elif graded:

@@ -1,0 +1,1 @@
+"""Driving an optimizer, and all that is checked of it."""
