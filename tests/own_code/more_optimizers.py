@@ -22,6 +22,11 @@ class DefaultRate(Adam):
         return super().rate(self.defaults, t)
 
 
+class OverwritesTheGroupsRates(Adam):
+    def add_param_group(self, group):
+        super().add_param_group(group | {"lr": self.defaults["lr"]})
+
+
 class RateSharedOut(Adam):
     def rate(self, group, t):
         return super().rate(group, t) / len(self.param_groups)
@@ -136,6 +141,35 @@ class ClipsGlobally(Adam):
     def gradient(self, p, group):
         every = [q.grad.norm() for each in self.param_groups for q in self.active(each)]
         return super().gradient(p, group) / (1 + math.hypot(*map(float, every)))
+
+
+class SlowerForVectors(Adam):
+    """Right: the vectors' rate keeps its first ratio to the group's."""
+
+    def __init__(self, params, lr=1e-3, vector_lr=1e-4):
+        super().__init__(params, lr=lr)
+        self.ratio = vector_lr / lr
+
+    def move(self, p, update):
+        super().move(p, update * (self.ratio if p.dim() == 1 else 1))
+
+
+class OnlySmallWeights(Adam):
+    def move(self, p, update):
+        super().move(p, update * (p.abs() < 1e-3))
+
+
+class InverseRoot(torch.optim.SGD):
+    """Right, with singular values near zero and a product in bfloat16."""
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in (p for p in group["params"] if p.grad is not None):
+                g = p.grad.reshape(len(p), -1)
+                u, s, vh = torch.linalg.svd(g @ g.T + 1e-6 * torch.eye(len(g)))
+                root = ((u * s**-0.5) @ vh).bfloat16()
+                p.sub_(group["lr"] * (root @ g.bfloat16()).view(p.shape))
 
 
 class Stochastic(Adam):

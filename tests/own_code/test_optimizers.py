@@ -51,6 +51,7 @@ def test_faults_against_a_trusted_class(optimizer, workload, words):
         (more.SkipsConvolutions, "convolutions", "(16, 8, 3, 3), does not follow"),
         (more.Ascends, "convolutions", "moves uphill"),
         (more.DefaultRate, "ordinary_scheduled", "no effect when a scheduler"),
+        (more.OverwritesTheGroupsRates, "group_rates", "grouping"),
         (more.RateSharedOut, "group_empty", "grouping"),
         (more.FirstGroupsDecay, "group_options", "grouping"),
         (more.BlindToNewGroups, "group_added", "grouping"),
@@ -99,6 +100,18 @@ def test_the_right_adam_passes_everything():
 )
 def test_right_ones_need_no_wrapper(optimizer, against):
     assert_accurate(optimizer_routine(optimizer, against=against), workload=SHORT)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "workload"),
+    [
+        (more.SlowerForVectors, "group_rates"),
+        (more.OnlySmallWeights, "many_tensors"),
+        (more.InverseRoot, "large"),
+    ],
+)
+def test_unusual_designs_raise_no_false_alarm(optimizer, workload):
+    assert verified(optimizer_routine(optimizer), workload, "subject").status in ("ok", "unchecked")
 
 
 def test_lbfgs_and_an_eps_that_follows_the_dtype():

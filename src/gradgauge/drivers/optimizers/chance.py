@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgauge.accuracy.tolerances import HALF_DTYPES
 from gradgauge.drivers.precision import EXACT
 from gradgauge.torch_internals import TorchDispatchMode
 
@@ -17,10 +18,14 @@ _POOL = 1 << 17
 
 
 class Noise(TorchDispatchMode):
-    """Each operation's result is off by a share of up to `amount`, as in Monte Carlo arithmetic."""
+    """Each operation's result is off by a share of up to `amount`, as in Monte Carlo arithmetic.
+
+    A result in a half type is off by up to one unit in its last place, if that is more.
+    """
 
     def __init__(self, amount: float, seed: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._scales = {d: max(torch.finfo(d).eps / abs(amount), 1) for d in HALF_DTYPES}
         self._shares, self._places, self.operations = amount * _pool(), random.Random(seed), 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -40,7 +45,11 @@ class Noise(TorchDispatchMode):
         shares = self._shares if count <= _POOL else self._shares.repeat(count // _POOL + 1)
         start = self._places.randrange(_POOL)
         part = shares[start : start + count].view(x.shape)
-        x.addcmul_(part, x.square().mean().sqrt() if summed else x.nan_to_num(0, 0, 0))
+        size = x.square().mean().sqrt() if summed else x.nan_to_num(0, 0, 0)
+        positive = summed and count and float(x.min()) >= 0  # As singular values must stay.
+        x.addcmul_(part, size, value=self._scales.get(x.dtype, 1))
+        if positive:
+            x.abs_()
 
 
 class GlobalGenerator(TorchDispatchMode):

@@ -1,7 +1,6 @@
 """Checking an optimizer about which nothing has been declared."""
 
 import inspect
-import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradgauge.accuracy.checks import PLAINLY_WRONG, WORST, Check, Limit
+from gradgauge.accuracy.tensors import all_finite
 from gradgauge.accuracy.tolerances import HALF_DTYPES, NotFinite, by_norm, unit_roundoff
 from gradgauge.cases import Setting
 from gradgauge.declarations.routine import OptimizerRoutine
@@ -36,7 +36,7 @@ _USUAL: Usage = {
     "gradients": "dense", "matrices": False, "oracle_dtype": "float64", "random": False,
     "takes_groups": True,
 }  # fmt: skip
-_SHORTEST_RUN, _RUNAWAY = 20, 1e8
+_SHORTEST_RUN, _RUNAWAY, _EXPLOSION = 20, 1e8, 100
 _NO_ORACLE = "there is no oracle, since it does not run in float64"
 
 
@@ -80,8 +80,12 @@ class ConformanceDriver(OptimizerDriver):
 
     def _end_before_it_runs_away(self) -> None:
         """Under a gradient that never turns, some optimizers rightly take ever larger steps."""
-        for stop, later in itertools.pairwise(self._path):
-            if stop >= _SHORTEST_RUN and self._path[later].displacement > _RUNAWAY:
+        stops = list(self._path)
+        for earlier, stop, later in zip(stops, stops[1:], stops[2:], strict=False):
+            before, now, then = (self._path[step] for step in (earlier, stop, later))
+            explodes = now.displacement > _EXPLOSION * before.displacement > 0
+            overflows = explodes and all_finite(now.weights) and not all_finite(then.weights)
+            if stop >= _SHORTEST_RUN and (then.displacement > _RUNAWAY or overflows):
                 self.call = fitting.first_steps(self.call, stop)
                 self._path = {step: at for step, at in self._path.items() if step <= stop}
                 return
@@ -155,7 +159,7 @@ class ConformanceDriver(OptimizerDriver):
             yield from self._check_evaluation(stepper)
         if self.routine.oracle_is_subject:
             with uncompiled():
-                found = [invariants.check_descent(oracle)] if study == "descent" else []
+                found = [invariants.check_descent(oracle, usage)] if study == "descent" else []
                 found += [invariants.check_rate(oracle, usage)] if study == "rate" else []
                 if self.scenario.groups:
                     found.append(invariants.check_grouping(oracle, usage, self._grade_last))

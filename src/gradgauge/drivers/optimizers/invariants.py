@@ -22,7 +22,7 @@ _LONGEST_WAIT = 20
 Grade = Callable[[str, list[Tensor]], Check]  # Against the weights of the unchanged setup.
 
 
-def check_descent(setup: Setup) -> Check:
+def check_descent(setup: Setup, usage: Usage) -> Check:
     """Opposite gradients must send each weight opposite ways, whatever else moves it."""
     history = [each[:1].expand_as(each) for each in setup.call.inputs["history"]]
     if setup.scenario.gradients in ("closure", "graph"):  # Later steps may overshoot the bowl.
@@ -31,15 +31,26 @@ def check_descent(setup: Setup) -> Check:
     down, up = steady.run(), replace(steady, sign=-steady.sign).run()
     if not all_finite([down, up]):
         return Check.unchecked("descent", "the weights are not finite under a steady gradient")
-    if step_count(steady.call) < _LONGEST_WAIT and identical(down, up):
+    short = step_count(steady.call) < _LONGEST_WAIT
+    if short and identical(down, up):
         return Check.unchecked("descent", "it has not begun to move within this short run")
     for index, (a, b, grads) in enumerate(zip(down, up, history, strict=True)):
         slope = float(((a - b).flatten() * grads[0]).sum()) * setup.sign
         slope *= -1 if _maximizes(setup, index) else 1
         if a.numel() >= _FEWEST_THAT_MUST_MOVE and slope >= 0:
+            if short and not slope and (usage["random"] or not _moves_alone(steady, index)):
+                continue  # Some optimizers leave out a tensor now and then, or for its values.
             how = "moves uphill" if slope else "does not follow its gradient"
             return Check.that("descent", False, f"weights[{index}], {tuple(a.shape)}, {how}")
     return Check.that("descent", True, "")
+
+
+def _moves_alone(setup: Setup, index: int) -> bool:
+    if setup.scenario.groups:
+        return True
+    inputs = setup.call.inputs
+    alone = _with_inputs(setup, **{name: [inputs[name][index]] for name in ("weights", "history")})
+    return not identical(alone.run(), replace(alone, sign=-alone.sign).run())
 
 
 def check_rate(setup: Setup, usage: Usage) -> Check:
@@ -75,6 +86,11 @@ def _equivalents(setup: Setup, usage: Usage, coupled: bool) -> Iterator[Setup]:
         yield replace(
             setup, factory=partial(_Separate, setup.factory, usage.get("takes_rate", False))
         )
+        # The constructor's rate may set a ratio to other rates, which a group's rate does not.
+        plain = [{key: x for key, x in group.items() if key != "lr"} for group in groups]
+        without_rates = replace(setup, call=replace(setup.call, state={"param_groups": plain}))
+        if not identical(setup.run(), without_rates.run()):
+            yield replace(setup, factory=partial(_Separate, setup.factory, False))
     if late := setup.scenario.added_at:  # It may count the steps of the whole run.
         skipped = torch.zeros(
             step_count(setup.call), len(setup.call.inputs["weights"]), dtype=torch.bool

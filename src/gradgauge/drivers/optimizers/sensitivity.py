@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from gradgauge.accuracy.checks import PLAINLY_WRONG, Check, Limit
+from gradgauge.accuracy.tensors import l2
 from gradgauge.accuracy.tolerances import HALF_DTYPES, unit_roundoff
 from gradgauge.drivers.optimizers.chance import Noise
 from gradgauge.drivers.optimizers.stepping import Stepper
@@ -71,7 +72,9 @@ class Sensitivity:
                     while oracle.taken < stop and noise.operations < _MOST_OPERATIONS:
                         oracle.step()
                 self._operations = max(self._operations, noise.operations)
-                if not math.isfinite(distance := waypoint.distance(oracle.weights)):
+                pairs = zip(oracle.weights, waypoint.weights, strict=True)
+                gaps = ((noisy - exact)[exact.isfinite()] for noisy, exact in pairs)
+                if not math.isfinite(distance := math.hypot(*map(l2, gaps))):
                     break
                 moved[stop] = _TIMES * distance
                 if oracle.taken < stop or distance > PLAINLY_WRONG * waypoint.travelled > 0:
