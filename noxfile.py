@@ -80,7 +80,9 @@ def dashboard(session: nox.Session) -> None:
 @nox.session
 def optimizers(session: nox.Session) -> None:
     """Verify other projects' optimizers, and reproduce each failure without gradgauge."""
-    install(session, "studies")
+    install(session, "")
+    libraries = "pytorch-optimizer==4.1.0 torch-optimi==0.3.3 schedulefree==1.4.1 prodigyopt==1.1.2"
+    session.install("--no-deps", *libraries.split(), "torchao==0.18.0")
     session.run("python", "-m", "studies.other_optimizers", *session.posargs)
     session.run("python", "studies/reproductions.py")
 

@@ -1,96 +1,41 @@
-"""`verify` on optimizers that others wrote. Prints the table of docs/other-optimizers.md."""
+"""`verify` on six libraries. Prints the causes of docs/other-optimizers.md, with their classes."""
 
-import inspect
+import os
+import re
+import subprocess
 import sys
-from collections.abc import Iterator
+from pathlib import Path
 
-import torch
+from gradgauge.results.store import FILE_NAME, read_run
 
-from gradgauge.cases import Filters, select
-from gradgauge.engine import evaluate
-from gradgauge.errors import UsageError
-from gradgauge.metrics.definitions import ACCURACY
-from gradgauge.results.records import Result
-from gradgauge.sources.optimizers import declare_optimizer, examine_optimizer
-from gradgauge.sources.targets import Targets
-
-_DTYPES = ("float32", "bfloat16")
-_OPTIONS: dict[str, object] = {"lr": 1e-3}
-# Each with the class of torch.optim that it should agree with, if there is one.
-_OTHERS = {
-    "pytorch_optimizer": dict.fromkeys(
-        ("AdaBelief", "AdamP", "Adan", "Lamb", "Lion", "MADGRAD", "Yogi")
-    ),
-    "optimi": {"Adam": "Adam", "AdamW": "AdamW", "SGD": "SGD", "Lion": None, "StableAdamW": None},
+# Each with the options that some of its classes require.
+LIBRARIES = {
+    "torch.optim": (),
+    "optimi": (),
+    "schedulefree": (),
+    "prodigyopt": (),
+    "torchao.optim": (),
+    "pytorch_optimizer": ("num_iterations=4000", "num_data=1000"),
 }
-_ALIKE: dict[str, dict[str, object]] = {
-    "Adam": {"betas": (0.9, 0.99), "eps": 1e-6},
-    "SGD": {"momentum": 0.9},
-}
-# Adafactor's default eps depends on the dtype, so its float64 run would be another algorithm.
-_SPECIAL: dict[str, dict[str, object]] = {"SGD": _ALIKE["SGD"], "Adafactor": {"eps": (1e-7, 1e-3)}}
-_ALIKE["AdamW"] = _ALIKE["Adam"]
 
 
-def pairs() -> Iterator[tuple[str, Targets]]:
-    for name in sorted(vars(torch.optim)):
-        found = getattr(torch.optim, name)
-        if isinstance(found, type) and torch.optim.Optimizer in found.__mro__[1:]:
-            target, options = (
-                f"torch.optim:{name}",
-                _OPTIONS | _SPECIAL.get(name, {}),
-            )
-            forms = [
-                form for form in ("foreach", "fused") if form in inspect.signature(found).parameters
-            ]
-            loop = {"foreach": False} if forms else {}
-            yield f"{target}, loop", Targets(target, None, options, loop)
-            for form in forms:
-                yield f"{target}, {form}", Targets(target, target, options, {form: True}, loop)
-    for package, classes in _OTHERS.items():
-        for name, twin in classes.items():
-            target = f"{package}:{name}"
-            yield (
-                target,
-                Targets(target, twin and f"torch.optim:{twin}", _OPTIONS | _ALIKE.get(name, {})),
-            )
-
-
-def verdicts(targets: Targets) -> Iterator[str]:
-    routine = declare_optimizer(targets, examine_optimizer(targets))
-    for dtype in _DTYPES:
-        filters = Filters(variants=["subject"], dtypes=[dtype], hard=True)
-        groups = select({routine.name: routine}, filters)
-        yield _summary([evaluate(routine, group, ACCURACY, thorough=True)[0] for group in groups])
-
-
-def _summary(results: list[Result]) -> str:
-    failed = [result for result in results if result.status != "ok"]
-    for result in failed:
-        print(f"    {result.setting}: {result.reason}", file=sys.stderr)
-    kinds: dict[str, list[str]] = {}
-    for result in failed:
-        kind = result.exception or getattr(result.decisive_check, "quantity", "")
-        kinds.setdefault(f"{kind} {result.status}", []).append(result.setting.workload)
-    return (
-        "; ".join(
-            f"{kind}: {', '.join(names) if len(names) < 4 else f'{len(names)} of {len(results)}'}"
-            for kind, names in kinds.items()
-        )
-        or "passes"
-    )
-
-
-def main(words: list[str]) -> None:
-    print("| optimizer |", " | ".join(_DTYPES), "|\n| --- | --- | --- |")
-    for title, targets in pairs():
-        if not words or any(word in title for word in words):
-            try:
-                cells = list(verdicts(targets))
-            except UsageError as refusal:
-                cells = [f"refused: {refusal}", ""]
-            print(f"| {title} |", " | ".join(cells), "|", flush=True)
+def study(library: str, out: Path) -> None:
+    flags = [f"--optimizer={library}:*", *(f"--option={each}" for each in LIBRARIES[library])]
+    # torchao would compile its step anew for each shape and option.
+    variables = os.environ | {"TORCHDYNAMO_DISABLE": "1"}
+    command = [sys.executable, "-m", "gradgauge", "verify", *flags, f"--out={out}"]
+    subprocess.run(command, env=variables, check=False)
+    causes: dict[str, dict[str, None]] = {}
+    for result in read_run(out / FILE_NAME).results:
+        found = [check.quantity for check in result.checks if not check.passed]
+        for cause in found or [re.sub(r"\d+", "N", result.reason)[:70]] * (
+            result.status == "error"
+        ):
+            causes.setdefault(cause, {})[result.setting.routine] = None
+    for cause, classes in sorted(causes.items()):
+        print(f"{library}, {cause} ({len(classes)}): {', '.join(classes)}", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    for name in sys.argv[1:] or LIBRARIES:
+        study(name, Path("reports/optimizers", name))

@@ -117,6 +117,16 @@ class WrongKernel(Adam):
         super().__init__(params, lr, eps=1e-5 if foreach else 1e-8)
 
 
+class KernelSkipsHalves(torch.optim.SGD):
+    def __init__(self, params, lr=1e-3, foreach=False):
+        super().__init__(params, lr, foreach=foreach)
+
+    def step(self):
+        group = self.param_groups[0]
+        if not (group["foreach"] and group["params"][0].dtype == torch.bfloat16):
+            super().step()
+
+
 class NormalisesEachShard(Adam):
     def gradient(self, p, group):
         local = p.grad.to_local() if hasattr(p.grad, "to_local") else p.grad

@@ -114,6 +114,10 @@ def test_unusual_designs_raise_no_false_alarm(optimizer, workload):
     assert verified(optimizer_routine(optimizer), workload, "subject").status in ("ok", "unchecked")
 
 
+def test_each_kernel_also_runs_in_bfloat16():
+    assert "bfloat16, with_foreach_large" in failure(more.KernelSkipsHalves, "with_foreach_*")
+
+
 def test_lbfgs_and_an_eps_that_follows_the_dtype():
     routine = optimizer_routine(torch.optim.LBFGS)
     assert_accurate(routine, workload=["ordinary", "closure", "resumed_early"])

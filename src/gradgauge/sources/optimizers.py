@@ -105,7 +105,7 @@ def examine_library(targets: Targets) -> dict[str, Found]:
         for variant in (member := _member(targets, name, found[name])).variants():
             load_or_refuse(variant)
         found[name]["options"] = find_options(member)
-    known = sorted({option for each in found.values() for option in each["takes"][1:]})
+    known = sorted({option for each in found.values() for option in each["takes"]} - {"params"})
     for option in sorted({*targets.options, *targets.subject_options} - {*known})[:1]:
         raise unknown("option in these classes called", option, known)
     return found

@@ -51,6 +51,16 @@ def hard_inputs(
             workload(name, _uneven, scenario, options={**options, **tried})
             for name, scenario, tried in _of_options(values)
         ),
+        *(
+            workload(
+                f"with_{name}_large",
+                _large_steps,
+                Scenario(switches={name: values[name][0]}, may_raise="on purpose"),
+                usual_dtypes=("float32", "bfloat16"),
+            )
+            for name in SWITCHES
+            if name in values
+        ),
         workload(
             "resumed",
             # Past 256, where bfloat16 can no longer count.
@@ -166,6 +176,12 @@ def _uneven(generator: torch.Generator) -> Inputs:
     scales = torch.tensor([1, 1, 8, 1, 0.05, 0.05, 0.05, 1])[:, None]
     inputs = _random(_PAIR, len(scales), generator)
     return inputs | {"history": [scales * each for each in inputs["history"]]}
+
+
+def _large_steps(generator: torch.Generator) -> Inputs:
+    """A kernel's vector loop and its tail, with updates that show in a half type."""
+    inputs = _random([(1031,), (64, 67)], _SHORT, generator)
+    return inputs | {"history": [1000 * each for each in inputs["history"]]}
 
 
 def _zero_weights(make: Maker, generator: torch.Generator) -> Inputs:
