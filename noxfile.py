@@ -125,6 +125,14 @@ def rates(session: nox.Session) -> None:
 
 
 @nox.session
+def bugs(session: nox.Session) -> None:
+    """Run the gate on bugs from optimizer libraries' releases. Words after -- choose among them."""
+    install(session, "test")
+    session.install("opt_einsum")  # Without it, a step of Kron takes many seconds.
+    session.run("python", "-m", "studies.released_bugs", *session.posargs)
+
+
+@nox.session
 def gate(session: nox.Session) -> None:
     """The regression gate: `-- BASE [--shard I/N] [--device NAME]`."""
     install(session, "bench")

@@ -8,6 +8,8 @@ from gradgauge import Variant
 
 EVERY_WIDTH = ("float32", "bfloat16", "float16")
 WITH_BFLOAT16 = ("float32", "bfloat16")
+# The default back end runs one of the other two, so one workload of each routine shows which.
+_FOR_THE_DEFAULT = ("256x1000", "256x1000_k5", "2000x50", "1000x256")
 
 
 def ours_and_published(
@@ -27,6 +29,7 @@ def ours_and_published(
             needs=f"gradgauge_impl.kernels.{kernels}",
         ),
         ours("portable", options={"backend": "portable"}),
+        ours("auto", workloads=_FOR_THE_DEFAULT),
         Variant(
             "published",
             f"gradgauge_impl.published:{name}",

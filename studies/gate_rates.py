@@ -4,8 +4,10 @@ import itertools
 import multiprocessing
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
@@ -13,52 +15,65 @@ import typer
 
 from gradgauge.cases import Filters, select
 from gradgauge.declarations.suite import load_suite
+from gradgauge.declarations.thresholds import Thresholds
+from gradgauge.execution.tree import Tree
 from gradgauge.execution.worker import Environment
-from gradgauge.gate.comparison import Gate, default_budget, subjects_of
+from gradgauge.gate.changes import why_not_compared
+from gradgauge.gate.comparison import Gate, default_budget
 from gradgauge.gate.trees import exported
 from gradgauge.sources.source import Source
 from studies.planted_changes import ROUTINES, Repository, planted_repository
 from studies.rival_gates import asv_continuous_fails, pytest_benchmark_fails
 
-_METRICS = {"1 MB more": "peak_memory", "ten times the error": "error"}
+_SUBJECTS = list(itertools.product(ROUTINES, ("fused", "portable")))
+_THRESHOLDS = {"2% slower": 0.01}
 Count = Annotated[int, typer.Option(min=0)]
 
 
-def gate_fails(repository: Repository, change: str, routine: str) -> bool:
-    """What `gradgauge compare` does, less the start of its process. No name means all routines."""
-    suite = load_suite(repository.project.suite)
-    # One routine runs without its kernels, which each of hundreds of runs would compile anew.
-    filters = Filters([routine], ["portable"], quick=True) if routine else Filters(quick=True)
-    groups = subjects_of(suite.routines, select(suite.routines, filters))
-    cases = sum(len(group.variants) for group in groups)
-    environment = Environment(Source(str(suite.folder)), timeout=300)
-    gate = Gate(
-        repository.project, environment, suite.routines, groups, cases, default_budget(groups)
-    )
-    with (
-        exported(repository.project, repository.commits["base"]) as base,
-        exported(repository.project, repository.commits[change]) as head,
-    ):
-        changes = gate.compare(base, head)
+def gate_status(
+    repository: Repository, trees: Mapping[str, Tree], change: str, routine: str, variant: str
+) -> int:
+    """The exit status of `gradgauge compare` on one subject.
+
+    It leaves out the further cases for accuracy, which repeat exactly. All runs share the trees,
+    so that each kernel is compiled once.
+    """
+    routines = load_suite(repository.project.suite).routines
+    groups = select(routines, Filters([routine], [variant], quick=True))
+    thresholds = Thresholds(time=_THRESHOLDS.get(change, Thresholds.time))
+    project = replace(repository.project, thresholds=thresholds)
+    environment = Environment(Source(str(project.suite)), timeout=300)
+    gate = Gate(project, environment, routines, groups, len(groups), default_budget(groups))
+    changes = gate.compare(trees["base"], trees[change])
     # A planted change counts as caught only in its own metric.
-    sought = _METRICS.get(change, "time" if "slower" in change else None)
-    return any(sought in (None, found.metric) for each in changes for found in each.regressions())
+    metrics = {found.metric for each in changes for found in each.regressions()}
+    if metrics & {"time"} if "slower" in change else metrics:
+        return 1
+    return 2 if why_not_compared(changes) else 0
 
 
-def report(
-    title: str, runs: int, fails: Callable[[str], bool], routines: tuple[str, ...] = ROUTINES
-) -> None:
-    failed, seconds = 0, []
-    for routine in itertools.islice(itertools.cycle(routines), runs):
+def report(title: str, runs: int, status: Callable[[str, str], int]) -> None:
+    counts, seconds = Counter[tuple[str, int]](), []
+    for routine, variant in itertools.islice(itertools.cycle(_SUBJECTS), runs):
         start = time.monotonic()
-        failed += fails(routine)
+        counts[variant, status(routine, variant)] += 1
         seconds.append(time.monotonic() - start)
     if runs:
-        print(
-            f"{title:48} failed {failed:3} of {runs:3}; "
-            f"median {statistics.median(seconds):.1f} s, longest {max(seconds):.1f} s",
-            flush=True,
+        found = ", ".join(
+            f"{name} exits {n}: {count}" for (name, n), count in sorted(counts.items())
         )
+        times = f"median {statistics.median(seconds):.1f} s, longest {max(seconds):.1f} s"
+        print(f"{title:32} {runs} runs; {found}; {times}", flush=True)
+
+
+def _rival(
+    fails: Callable[[Repository, str, str], bool],
+    repository: Repository,
+    change: str,
+    routine: str,
+    variant: str,
+) -> int:
+    return fails(repository, change, routine)  # They take the portable subject.
 
 
 def _spin() -> None:
@@ -81,41 +96,25 @@ def busy_processes(count: int) -> Iterator[None]:
 def main(
     busy: Annotated[list[int], typer.Option(help="Busy processes; repeatable.")] = [0, 2],  # noqa: B006
     unchanged: Count = 200,
-    whole: Count = 10,
     slower: Count = 100,
-    slightly_slower: Count = 40,
-    larger: Count = 10,
-    rivals: Count = 10,
+    slightly_slower: Count = 100,
+    rivals: Count = 0,
 ) -> None:
-    """Each count is a number of runs, of one routine unless `whole`."""
-    counts = {
-        "unchanged": unchanged,
-        "5% slower": slower,
-        "3% slower": slightly_slower,
-        "2% slower": slightly_slower,
-    }
-    with planted_repository() as repository:
+    """Each count is a number of runs. `slower` is by 3%, and `slightly_slower` by 2%."""
+    counts = {"unchanged": unchanged, "3% slower": slower, "2% slower": slightly_slower}
+    others = {"asv continuous": asv_continuous_fails, "pytest-benchmark": pytest_benchmark_fails}
+    with planted_repository() as repository, ExitStack() as stack:
+        trees = {
+            change: stack.enter_context(exported(repository.project, commit))
+            for change, commit in repository.commits.items()
+        }
         for count in busy:
             print(f"Beside {count} busy processes", flush=True)
             with busy_processes(count):
                 for change, runs in counts.items():
-                    report(f"gradgauge, {change}", runs, partial(gate_fails, repository, change))
-                for change in ("unchanged", "5% slower"):
-                    every_routine = partial(gate_fails, repository, change)
-                    report(f"gradgauge, whole gate, {change}", whole, every_routine, ("",))
-                for change in ("1 MB more", "ten times the error"):
-                    report(
-                        f"gradgauge, {change}",
-                        larger,
-                        partial(gate_fails, repository, change),
-                        ("conjugate_gradient",),
-                    )
-                for name, fails in (
-                    ("asv continuous", asv_continuous_fails),
-                    ("pytest-benchmark", pytest_benchmark_fails),
-                ):
-                    for change in ("unchanged", "5% slower"):
-                        report(f"{name}, {change}", rivals, partial(fails, repository, change))
+                    report(change, runs, partial(gate_status, repository, trees, change))
+                for (name, fails), change in itertools.product(others.items(), list(counts)[:2]):
+                    report(f"{name}, {change}", rivals, partial(_rival, fails, repository, change))
 
 
 if __name__ == "__main__":

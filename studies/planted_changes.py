@@ -20,16 +20,9 @@ _WRAPPER = """
 def _planted(function):
     import time
 
-    import torch
-
     def wrapper(*args, **kwargs):
         start = time.thread_time()
-        ballast = torch.empty({extra_bytes}, dtype=torch.uint8)
         result = function(*args, **kwargs)
-        if {spoils}:  # Mirror the distance from a float64 run, ten times over.
-            exact = function(**{{name: value.double() for name, value in kwargs.items()
-                                if torch.is_tensor(value)}})
-            result = (exact + 10 * (result - exact)).float()
         end = start + (time.thread_time() - start) * {time_factor}
         while time.thread_time() < end:
             pass
@@ -42,16 +35,7 @@ conjugate_gradient = _planted(conjugate_gradient)
 for _name in ("mode", "sample", "noise_mode"):
     setattr(CategoricalPd, _name, _planted(getattr(CategoricalPd, _name)))
 """
-_NOTHING = {"extra_bytes": 0, "spoils": False, "time_factor": 1.0}
-_CHANGES: dict[str, dict[str, float]] = {
-    "base": {},
-    "unchanged": {},
-    "2% slower": {"time_factor": 1.02},
-    "3% slower": {"time_factor": 1.03},
-    "5% slower": {"time_factor": 1.05},
-    "1 MB more": {"extra_bytes": 1_000_000},
-    "ten times the error": {"spoils": True},
-}
+_TIME_FACTORS = {"base": 1.0, "unchanged": 1.0, "2% slower": 1.02, "3% slower": 1.03}
 
 
 @dataclass(frozen=True)
@@ -74,8 +58,8 @@ def planted_repository() -> Iterator[Repository]:
         git(folder, "init", "--quiet")
         entry = folder / "impl/gradgauge_impl/__init__.py"
         source, commits = entry.read_text(), {}
-        for change, settings in _CHANGES.items():
-            entry.write_text(source + _WRAPPER.format(**_NOTHING | settings))
+        for change, factor in _TIME_FACTORS.items():
+            entry.write_text(source + _WRAPPER.format(time_factor=factor))
             git(folder, "add", "--all")
             identity = ("-c", "user.name=study", "-c", "user.email=study@example.invalid")
             git(folder, *identity, "commit", "--quiet", "--allow-empty", "--message", change)

@@ -15,6 +15,7 @@ settings.load_profile("seeded")
 SLOWEST_FILES = [
     "test_init.py",
     "test_functions.py",
+    "test_behaviour.py",
     "test_optimizers.py",
     "test_standin.py",
     "test_verify.py",

@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,7 +22,7 @@ from gradgauge.engine import evaluate
 from gradgauge.errors import UsageError
 from gradgauge.inputs.tensor_files import as_inputs, read_inputs
 from gradgauge.metrics import timing
-from gradgauge.metrics.definitions import ACCURACY, METRICS
+from gradgauge.metrics.definitions import ACCURACY, USUAL
 from gradgauge.results import known
 from gradgauge.results.records import Result, why_not_vouched
 from gradgauge.results.store import Run
@@ -141,7 +141,7 @@ def measure(
     filters = Filters(
         (), _listed(variant), _listed(workload), _listed(dtype), _listed(device), counts, quick
     )
-    results = _results(routine, filters, METRICS, schedule=timing.QUICK if quick else timing.FULL)
+    results = _results(routine, filters, USUAL, schedule=timing.QUICK if quick else timing.FULL)
     described = {name: open_device(name).description() for name in filters.devices}
     run = Run(describe_environment(Project(Path(), Path.cwd()), described), results, complete=True)
     return Tables.of_run(run).public()
@@ -227,7 +227,8 @@ def _results(
 @contextmanager
 def _torch_state_kept() -> Iterator[None]:
     threads, random_state = torch.get_num_threads(), torch.get_rng_state()
-    of_python, of_numpy = random.getstate(), np.random.get_state()
+    numpy = sys.modules.get("numpy")  # A worker in another environment may lack it.
+    of_python, of_numpy = random.getstate(), numpy and numpy.random.get_state()
     try:
         with torch.enable_grad():
             yield
@@ -235,4 +236,5 @@ def _torch_state_kept() -> Iterator[None]:
         torch.set_num_threads(threads)
         torch.set_rng_state(random_state)
         random.setstate(of_python)
-        np.random.set_state(of_numpy)
+        if numpy:
+            numpy.random.set_state(of_numpy)

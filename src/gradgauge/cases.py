@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from gradgauge.declarations.routine import Routine
 from gradgauge.declarations.workload import Workload
+from gradgauge.devices import is_timed
 from gradgauge.errors import UsageError, unknown
 from gradgauge.inputs.call import DTYPES
 
@@ -97,7 +98,7 @@ def select(declared: Mapping[str, Routine], filters: Filters) -> list[Group]:
     return groups
 
 
-def take_shard(items: list[Item], shard: str | None) -> list[Item]:
+def take_shard(items: list[Item], shard: str | None, *, may_be_empty: bool = False) -> list[Item]:
     """The share "I/N" of the items. The N shares hold each item once."""
     if shard is None:
         return items
@@ -105,7 +106,7 @@ def take_shard(items: list[Item], shard: str | None) -> list[Item]:
     index, count = map(int, match.groups()) if match else (0, 0)
     if not 1 <= index <= count:
         raise UsageError(f"--shard must be I/N with I from 1 to N, such as 2/4; got {shard!r}")
-    if count > len(items):
+    if count > len(items) and not may_be_empty:
         raise UsageError(f"--shard {shard}: there is work for at most {len(items)} shards")
     return items[index - 1 :: count]
 
@@ -117,6 +118,14 @@ def thread_count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise UsageError(f"threads must be a whole number from 1, or 'all'; got {text!r}")
     return int(text)
+
+
+def usual_jobs(groups: Sequence[Group]) -> int:
+    """How many workers may check accuracy at once: one for each core, or one in all on a card."""
+    devices = {group.setting.device for group in groups}
+    if any(name != "cpu" and is_timed(name) for name in devices):
+        return 1
+    return max(thread_count("all") // max((g.setting.threads for g in groups), default=1), 1)
 
 
 def declared_combinations(workload: Workload) -> list[tuple[str, str]]:

@@ -43,6 +43,7 @@ def evaluate(
     thorough: bool = False,
     schedule: timing.Schedule | None = None,
     announce: Callable[[str | None], None] = lambda variant: None,
+    visit: Callable[[Driver[Routine], Variant, Result], None] | None = None,
 ) -> list[Result]:
     """Measure a group of cases in this process, and give one result for each variant.
 
@@ -56,6 +57,7 @@ def evaluate(
         schedule: Takes the samples of time. Without one, nothing is timed.
         announce: Is told whose code runs next, or None for the workload's and the oracle's, so
             that another process knows whom to blame for a crash.
+        visit: Gets each variant between its costs and its accuracy. The gate reads outputs so.
     """
     cases = _Cases(routine, group, metrics, announce)
     torch.set_num_threads(group.setting.threads)
@@ -65,6 +67,9 @@ def evaluate(
         cases.start(driver)
         if schedule or cases.wanted("first call"):
             _measure_costs(cases, driver, schedule if driver.device.timed else None)
+        for variant, result in cases.remaining() if visit else ():
+            with cases.guard(variant.name):
+                visit(driver, variant, result)  # type: ignore[misc]
         if cases.wanted("accuracy"):
             # Where time is measured, nothing else runs, so the oracle may have every core.
             torch.set_num_threads(thread_count("all") if schedule else group.setting.threads)
@@ -152,19 +157,23 @@ def _measure_costs(
     def clock(run: Callable[[], object]) -> float:
         return timing.time_once(Prepared(run), device)
 
+    def start(variant: Variant, seen: Observations) -> None:
+        checked = schedule and cases.wanted("accuracy") and variant.role != "reference"
+        call = driver.prepare_checked(variant, clock) if checked else driver.prepare(variant)
+        seen.prepared, seen.first_call = call, call.first() if call.first else clock(call.run)
+
     for variant, result in cases.remaining():
         seen = cases.seen[variant.name]
         with cases.guard(variant.name):
-            checked = schedule and cases.wanted("accuracy") and variant.role != "reference"
-            seen.prepared = (
-                driver.prepare_checked(variant, clock) if checked else driver.prepare(variant)
-            )
             with device.watching_fallbacks() as fallbacks:
-                seen.first_call = (
-                    seen.prepared.first() if seen.prepared.first else clock(seen.prepared.run)
-                )
+                if cases.wanted("retention"):
+                    seen.held = memory.held_bytes(partial(start, variant, seen), device)
+                else:
+                    start(variant, seen)
+                assert seen.prepared is not None
                 seen.counts = tracing.trace(seen.prepared.run, device) if counted else None
             result.fallbacks = sorted(fallbacks) or None
+            cases.read(variant.name, "retention")
             cases.read(variant.name, "first call")
             if schedule:
                 timers[variant.name] = timing.Timer(seen.prepared, device)

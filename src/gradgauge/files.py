@@ -8,8 +8,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from gradgauge.errors import UsageError, describe
 
 # What reading a JSON document of the wrong structure raises.
@@ -17,7 +15,11 @@ DAMAGE = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowE
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("GRADGAUGE_CACHE") or platformdirs.user_cache_dir("gradgauge"))
+    if chosen := os.environ.get("GRADGAUGE_CACHE"):
+        return Path(chosen)
+    import platformdirs  # A worker in another environment lacks it, and gets the variable.
+
+    return Path(platformdirs.user_cache_dir("gradgauge"))
 
 
 def digest(path: Path) -> str:

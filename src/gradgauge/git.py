@@ -6,23 +6,34 @@ from pathlib import Path
 
 from gradgauge.errors import UsageError
 
+_SET_FOR_HOOKS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
+
 
 class GitError(UsageError):
     """git is missing, or said no."""
 
 
-def git(folder: Path, *arguments: str, **environment: str) -> str:
+def git(folder: Path, *arguments: str, stdin: str = "", **environment: str) -> str:
     # Without optional locks, `git status` leaves the index as it is.
     command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
     try:
         finished = subprocess.run(
-            command, capture_output=True, check=False, env=os.environ | environment
+            command,
+            input=os.fsencode(stdin),
+            capture_output=True,
+            check=False,
+            env=outside_a_hook() | environment,
         )
     except OSError as error:
         raise GitError(f"cannot run git: {error.strerror}") from None
     if finished.returncode:
         raise GitError(f"git in {folder}: {os.fsdecode(finished.stderr).strip()}")
     return os.fsdecode(finished.stdout).rstrip("\n")
+
+
+def outside_a_hook() -> dict[str, str]:
+    """This process's variables, without those that tie git to one repository and folder."""
+    return {name: value for name, value in os.environ.items() if name not in _SET_FOR_HOOKS}
 
 
 def resolve(folder: Path, revision: str) -> str:

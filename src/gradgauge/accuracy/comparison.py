@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -228,7 +227,8 @@ def _largest_finite(values: Tensor) -> float:
 
 
 def _argmax(ranking: Tensor) -> tuple[int, ...]:
-    return tuple(map(int, np.unravel_index(int(ranking.argmax()), ranking.shape)))
+    flat, shape = int(ranking.argmax()), ranking.shape
+    return tuple(flat // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))
 
 
 def _element(block: Piece, index: tuple[int, ...], row: int) -> str:

@@ -1,5 +1,6 @@
 """Norms, distances and equality of tensors that may be huge, tiny or not finite."""
 
+import ctypes
 import math
 from collections.abc import Iterator
 
@@ -18,6 +19,14 @@ def in_blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
         return iter([tensors])
     rows = max(_BLOCK_ELEMENTS * len(first) // first.numel(), 1)
     return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """Its elements in order, without NumPy, which a worker's environment may lack."""
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    data = (ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())
+    vars(data)["owner"] = flat
+    return memoryview(data)
 
 
 def l2(values: Tensor) -> float:

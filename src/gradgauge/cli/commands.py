@@ -28,6 +28,14 @@ def _work(module: str, *, workers: bool = True) -> Any:
     return import_module(f"gradgauge.cli.{module}")
 
 
+def _interpreter(side: str) -> Any:
+    return Option(
+        metavar="PATH",
+        help=f"The Python interpreter or environment for the {side}, in place of this one. It "
+        "needs torch and your dependencies, but not gradgauge.",
+    )
+
+
 def _show_version(asked: bool) -> None:
     if asked:
         print(f"gradgauge {import_module('importlib.metadata').version('gradgauge')}")
@@ -107,12 +115,22 @@ def compare(
     head: Annotated[
         str | None, Argument(help="The commit to judge. By default, the working tree.")
     ] = None,
+    base_python: Annotated[str | None, _interpreter("base")] = None,
+    head_python: Annotated[str | None, _interpreter("head")] = None,
+    accept: Annotated[
+        list[str] | None,
+        Option(
+            metavar="ROUTINE",
+            help="Accept that this routine's results change, or that it cannot be compared. "
+            "Repeatable.",
+        ),
+    ] = None,
     budget: Budget = None,
     out: Out = Path("reports/compare"),
     shard: Shard = None,
     timeout: Timeout = _TIMEOUT,
 ) -> None:
-    """Compare the time, memory and error of two versions, and exit 1 on a regression."""
+    """Compare two commits or environments in results, time and memory. A regression exits 1."""
     _work("gate").compare(**locals())
 
 

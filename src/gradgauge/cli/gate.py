@@ -1,10 +1,12 @@
 """`gradgauge compare`, `bisect` and `calibrate`."""
 
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import typer
 
@@ -13,12 +15,13 @@ from gradgauge.cli.options import Selection
 from gradgauge.cli.output import console, errors
 from gradgauge.cli.planning import Plan, filters_of, make_plan
 from gradgauge.errors import UsageError
+from gradgauge.execution.interpreters import differing_packages, find_interpreter
 from gradgauge.execution.tree import Tree
 from gradgauge.execution.worker import Environment
 from gradgauge.gate import bisection, calibration, record
 from gradgauge.gate.changes import why_not_compared
-from gradgauge.gate.comparison import Gate, default_budget, subjects_of
-from gradgauge.gate.trees import exported
+from gradgauge.gate.comparison import Gate, default_budget, further_groups, subjects_of
+from gradgauge.gate.trees import exported, repository
 from gradgauge.git import git
 from gradgauge.reports import comparison
 from gradgauge.reports.calibration import print_calibration
@@ -29,16 +32,40 @@ def compare(
     selection: Selection,
     base: str,
     head: str | None,
+    base_python: str | None,
+    head_python: str | None,
+    accept: list[str] | None,
     budget: float | None,
     out: Path,
     shard: str | None,
     timeout: float,
 ) -> None:
-    plan = make_plan(selection, filters_of(selection, quick=True), base=base)
+    pythons: Any = None, None
+    if base_python or head_python:
+        pythons = tuple(find_interpreter(x or sys.executable) for x in (base_python, head_python))
+    plan = make_plan(selection, filters_of(selection, quick=True), base=base, python=pythons[0])
     gate = _gate(plan, budget, timeout)
-    gate = replace(gate, groups=take_shard(gate.groups, shard))
+    groups = take_shard(gate.groups, shard)
+    gate = replace(
+        gate,
+        groups=groups,
+        further=take_shard(gate.further, shard, may_be_empty=True),
+        accept=accept or (),
+        pythons=pythons,
+        reports_removals=groups[0] is gate.groups[0],
+    )
     environment = plan.environment() | plan.share(shard)
+    environment["further_cases"] = sum(len(group.variants) for group in gate.further)
+    if any(pythons):
+        environment |= {"pythons": pythons, "packages": differing_packages(*pythons)}
     with _trees(gate, base, head) as trees, comparison_folder(out):
+        if generated := trees[1].generated:
+            names = ", ".join(generated[:3]) + f" and {len(generated) - 3} more" * (
+                len(generated) > 3
+            )
+            note = f"Both sides use the working tree's git-ignored files: {names}."
+            environment["notes"] = [*environment.get("notes", ()), note]
+            errors.print(note, soft_wrap=True)
         older, newer = (record.Revision(tree.label, tree.commit) for tree in trees)
         conclude(record.Comparison(older, newer, gate.compare(*trees), [environment]), out)
 
@@ -66,7 +93,6 @@ def bisect(selection: Selection, good: str, bad: str, budget: float | None, time
     if not blames:
         console.print(f"No regression from {good} to {bad}, so there is nothing to bisect.")
         return
-    assert gate.project.root is not None
     for suspects in dict.fromkeys(blame.suspects for blame in blames):
         sure = len(suspects) == 1
         console.print(
@@ -75,7 +101,8 @@ def bisect(selection: Selection, good: str, bad: str, budget: float | None, time
         )
         for commit in suspects:
             console.print(
-                f"  {git(gate.project.root, 'log', '-1', '--format=%h %s', commit)}", soft_wrap=True
+                f"  {git(repository(gate.project), 'log', '-1', '--format=%h %s', commit)}",
+                soft_wrap=True,
             )
         for blame in (blame for blame in blames if blame.suspects == suspects):
             console.print(
@@ -87,7 +114,7 @@ def bisect(selection: Selection, good: str, bad: str, budget: float | None, time
 def calibrate(selection: Selection, seconds: float, budget: float | None, timeout: float) -> None:
     gate = _gate(make_plan(selection, filters_of(selection, quick=True)), budget, timeout)
     with _trees(gate, None, None) as trees:
-        found = calibration.calibrate(gate, *trees, seconds)
+        found = calibration.calibrate(replace(gate, further=[]), *trees, seconds)
     if not found.routines and found.inconclusive:
         raise UsageError("one timing of each case shows no noise; raise --budget or --seconds")
     if not found.routines:
@@ -106,10 +133,16 @@ def _gate(plan: Plan, budget: float | None, timeout: float) -> Gate:
     cases = sum(len(group.variants) for group in groups)
     seconds = default_budget(groups) if budget is None else budget
     environment = Environment(plan.source, timeout=timeout)
-    return Gate(plan.project, environment, plan.routines, groups, cases, seconds, say)
+    further = further_groups(plan.routines, groups, plan.filters)
+    return Gate(
+        plan.project, environment, plan.routines, groups, cases, seconds, say, further, plan.filters
+    )
 
 
 @contextmanager
 def _trees(gate: Gate, first: str | None, second: str | None) -> Iterator[tuple[Tree, Tree]]:
-    with exported(gate.project, first) as older, exported(gate.project, second) as newer:
+    with (
+        exported(gate.project, first, gate.pythons[0]) as older,
+        exported(gate.project, second, gate.pythons[1]) as newer,
+    ):
         yield older, newer

@@ -6,18 +6,17 @@ from typing import Any
 
 import typer
 
-from gradgauge.cases import Group, Setting, take_shard, thread_count
+from gradgauge.cases import Group, Setting, take_shard, usual_jobs
 from gradgauge.cli.options import Selection
 from gradgauge.cli.output import INTERRUPTED, Progress, console, errors
 from gradgauge.cli.planning import Plan, filters_of, make_plan
 from gradgauge.declarations.fingerprint import fingerprint
-from gradgauge.devices import is_timed
 from gradgauge.errors import UsageError
 from gradgauge.execution.pool import Pool
 from gradgauge.execution.worker import Environment
 from gradgauge.files import digest
 from gradgauge.metrics import timing
-from gradgauge.metrics.definitions import ACCURACY, METRICS
+from gradgauge.metrics.definitions import ACCURACY, USUAL
 from gradgauge.reports import files, terminal
 from gradgauge.results import known, store
 from gradgauge.results.folder import PAGE_NAME, RUN_FILES, RunFolder, claimed
@@ -29,7 +28,7 @@ from gradgauge.sources.saved_case import read_case
 def run(selection: Selection, quick: bool, **common: Any) -> None:
     plan = make_plan(selection, filters_of(selection, quick=quick))
     seconds = (timing.QUICK if quick else timing.FULL).seconds
-    request = {"operation": "evaluate", "metrics": list(METRICS), "seconds": seconds}
+    request = {"operation": "evaluate", "metrics": USUAL, "seconds": seconds}
     _measure("run", plan, request, [quick], **common)
 
 
@@ -59,9 +58,7 @@ def verify(
     groups = _searchable(plan) if search else plan.groups
     plan = replace(plan, groups=[replace(group, seed=each) for each in seeds for group in groups])
 
-    on_a_card = any(name != "cpu" and is_timed(name) for name in filters.devices)
-    threads = max(group.setting.threads for group in groups)
-    jobs = jobs or (1 if on_a_card else max(thread_count("all") // threads, 1))
+    jobs = jobs or usual_jobs(groups)
     request: dict[str, Any] = {"operation": "evaluate", "metrics": ACCURACY, "thorough": True}
     if search:
         seconds = search / -(-len(groups) // jobs)

@@ -30,8 +30,8 @@ Budget = Annotated[
     Option(
         min=0,
         metavar="SECONDS",
-        help="How long to go on timing the cases that are unclear. The default runs from 45 for "
-        "one routine to 270 for many. With 0, time gets no verdict.",
+        help="When to stop timing the unclear cases, unless they look slower. The default runs "
+        "from 45 for one routine to 270 for many. With 0, time gets no verdict.",
     ),
 ]
 

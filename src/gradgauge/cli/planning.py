@@ -54,9 +54,10 @@ def make_plan(
     filters: Filters,
     *,
     base: str | None = None,
+    python: str | None = None,
     saved_case: Path | None = None,
 ) -> Plan:
-    """The gate gives its `base`: the user's code must run there, and may be broken now."""
+    """The gate gives its `base` and that one's `python`: the code may be broken elsewhere."""
     project, own = find_project(), selection.own()
     has_target = bool(selection.optimizer or selection.function)
     if project.root is None and has_target:
@@ -70,14 +71,14 @@ def make_plan(
     source.check_flags()
     if own.keys() - {"skip"}:
         with ExitStack() as stack:
-            tree = stack.enter_context(exported(project, base)) if base else None
-            usage = Environment(source, tree).ask("trying the code", "examine")
+            tree = stack.enter_context(exported(project, base, python)) if base else None
+            usage = Environment(source, tree, python=python).ask("trying the code", "examine")
         source = replace(source, usage=usage)
     else:
         project.check_routine_names(source.routines())
     source = replace(source, saved_case=str(saved_case) if saved_case else None)
     described, routines = (
-        {name: describe_device(name) for name in filters.devices},
+        {name: describe_device(name, python) for name in filters.devices},
         source.routines(),
     )
     groups = select(routines, filters)

@@ -16,6 +16,8 @@ from typing import Any
 
 import torch
 
+from gradgauge.accuracy.tensors import raw_bytes
+
 # Code of these is described by the environment, not by the fingerprint.
 _LIBRARIES = {"torch", "numpy", "scipy", *sys.stdlib_module_names, "gradgauge"}
 # These parts of the harness make inputs, so their code counts.
@@ -41,8 +43,7 @@ def _tokens(value: Any, seen: set[int]) -> Iterator[str]:
     elif isinstance(value, set | frozenset):
         yield from sorted(map(repr, value))
     elif isinstance(value, torch.Tensor):
-        data = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
-        yield f"{value.dtype}{tuple(value.shape)}{hashlib.sha256(data.data).hexdigest()}"
+        yield f"{value.dtype}{tuple(value.shape)}{hashlib.sha256(raw_bytes(value)).hexdigest()}"
     elif isinstance(value, FunctionType):
         yield from _function_tokens(inspect.unwrap(value), seen)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):

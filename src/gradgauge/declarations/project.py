@@ -2,7 +2,7 @@
 
 import tomllib
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +13,8 @@ from gradgauge.declarations.thresholds import Thresholds
 from gradgauge.devices import kind_of
 from gradgauge.errors import UsageError, unknown
 
-_KEYS = ("suite", "source", "build", "devices", "thresholds", "routines", "known_failures")
+_WITHOUT_A_SUITE = ("known_failures", "accept")  # These also serve --optimizer and --function.
+_KEYS = ("suite", "source", "build", "devices", "thresholds", "routines", *_WITHOUT_A_SUITE)
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Project:
     # If each commit must be built with pip: further arguments for it.
     build: tuple[str, ...] | None = None
     known_failures: tuple[KnownFailure, ...] = ()
+    accepted: dict[str, str] = field(default_factory=dict)  # Why a routine's results change.
+    file: Path | None = None  # The pyproject.toml.
 
     def thresholds_for(self, routine: str) -> Thresholds:
         return self.routine_thresholds.get(routine, self.thresholds)
@@ -49,7 +52,8 @@ def find_project(start: Path | None = None) -> Project:
         return Project(_bundled_suite())
     document = read_pyproject(path)
     try:
-        return _project(path.parent, document.get("tool", {}).get("gradgauge", {}))
+        table = document.get("tool", {}).get("gradgauge", {})
+        return replace(_project(path.parent, table), accepted=_accepted(table), file=path)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
 
@@ -77,7 +81,7 @@ def _project(root: Path, table: Any) -> Project:
         if key not in _KEYS:
             raise unknown("[tool.gradgauge] key", key, _KEYS)
     known = read_known_failures(table.get("known_failures", []))
-    if not table.keys() - {"known_failures"}:  # With --optimizer, no suite is needed.
+    if not table.keys() - {*_WITHOUT_A_SUITE}:
         return Project(_bundled_suite(), known_failures=known)
     if not table.get("suite"):
         raise UsageError(
@@ -112,6 +116,16 @@ def _project(root: Path, table: Any) -> Project:
     return Project(
         suite, root, table["source"], tuple(devices), thresholds, by_routine, arguments, known
     )
+
+
+def _accepted(table: dict[str, Any]) -> dict[str, str]:
+    reasons = table.get("accept", {})
+    if not isinstance(reasons, dict) or not all(x and isinstance(x, str) for x in reasons.values()):
+        raise UsageError(
+            "[tool.gradgauge.accept] must give each routine a reason, such as "
+            'adam = "The default eps is now 1e-6."'
+        )
+    return reasons
 
 
 def _bundled_suite() -> Path:

@@ -11,6 +11,7 @@ _MEANINGS = {
     "time": (0, 1, "a share between 0 and 1, such as 0.05 for 5%"),
     "memory": (-1e-9, math.inf, "a number of bytes"),
     "error": (1, math.inf, "a factor above 1"),
+    "results": (0, 1, "a share between 0 and 1, such as 0.001"),
     "operations": (-1e-9, math.inf, "a share from 0, such as 0.1 for 10%"),
     "host_syncs": (-1e-9, math.inf, "a count from 0"),
 }
@@ -23,6 +24,7 @@ class Thresholds:
     error: float = 3.0
     operations: float = 0.1
     host_syncs: float = 0
+    results: float = 1e-4
 
     def updated(self, table: Any, place: str) -> "Thresholds":
         """With the values of a table from pyproject.toml, which `place` names."""

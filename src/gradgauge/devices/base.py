@@ -77,13 +77,14 @@ class Accelerator(Device):
     def activate(self) -> None:
         self.backend.set_device(self.index)
 
-    def allocator_peak(self, run: Callable[[], object]) -> int:
+    def allocated(self, run: Callable[[], object]) -> tuple[int, int]:
+        """The bytes that a run has added at its peak, and at its end."""
         self.synchronize()
         self.backend.reset_peak_memory_stats(self.index)
         before = self._bytes("current")
         run()
         self.synchronize()
-        return self._bytes("peak") - before
+        return self._bytes("peak") - before, self._bytes("current") - before
 
     def _bytes(self, moment: str) -> int:
         # As requested, so that the allocator's padding does not tell devices apart.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 import torch
+from torch import Tensor
 
 from gradgauge.accuracy.checks import Check
 from gradgauge.accuracy.tensors import all_finite, identical
@@ -19,6 +20,7 @@ from gradgauge.inputs.call import DTYPES, Call, in_dtype, on_host
 
 RoutineT = TypeVar("RoutineT", bound=Routine, covariant=True)
 Clock = Callable[[Callable[[], object]], float]  # Gives the seconds that one run takes.
+Outputs = dict[str, list[Tensor]]  # By quantity, on the CPU.
 SKIPPED = "it was skipped on request"
 
 
@@ -75,6 +77,13 @@ class Driver(ABC, Generic[RoutineT]):
     @abstractmethod
     def check_thoroughly(self, variant: Variant) -> list[Check]:
         """`check`, and all else that can be asked of the variant on these inputs."""
+
+    @abstractmethod
+    def outputs(self, variant: Variant, *, exact: bool = False, chance: int = 0) -> Outputs:
+        """All that the variant computes, for comparing it with another version of itself.
+
+        With `exact` it runs in float64 on the CPU. Another `chance` gives other random draws.
+        """
 
     def checks(self, variant: Variant, *, thorough: bool) -> list[Check]:
         """Those that the user skips are listed as unchecked."""

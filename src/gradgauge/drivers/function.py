@@ -10,7 +10,7 @@ from torch import Tensor
 from gradgauge.accuracy.checks import WORST, Check
 from gradgauge.accuracy.tensors import identical
 from gradgauge.cases import Setting
-from gradgauge.declarations.invariants import Outputs, Probe
+from gradgauge.declarations import invariants
 from gradgauge.declarations.routine import FunctionRoutine
 from gradgauge.declarations.variant import Variant
 from gradgauge.drivers import judging
@@ -20,7 +20,7 @@ from gradgauge.drivers.autodiff import (
     is_in_the_domain,
     refuses_second_derivatives,
 )
-from gradgauge.drivers.base import Clock, Driver, Prepared
+from gradgauge.drivers.base import Clock, Driver, Outputs, Prepared
 from gradgauge.drivers.function_runs import FunctionRuns
 from gradgauge.drivers.grading import Grader
 from gradgauge.drivers.timed_calls import TimedCalls
@@ -91,6 +91,19 @@ class FunctionDriver(Driver[FunctionRoutine]):
         further += [*self._check_invariants(variant, first), *side_effects]
         return checks + [replace(check, optional=True) for check in further]
 
+    def outputs(self, variant: Variant, *, exact: bool = False, chance: int = 0) -> Outputs:
+        runs = replace(self._runs, chance=chance)
+        if exact:
+            runs = replace(runs, routine=replace(self.routine, oracle=variant, hard=()))
+            outcome = runs.as_oracle(Differentiator.run, runs.shown(self.call))
+        else:
+            outcome = runs.perform(variant)[1]
+        return {
+            name: [x if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.float64)]
+            for name, x in outcome.snapshot().quantities().items()
+            if isinstance(x, Tensor | int | float)
+        }
+
     def _check_outcome(self, variant: Variant, outcome: Outcome) -> list[Check]:
         routine, got = self.routine, on_host(outcome)
         finite = not self.may_lie_outside_the_domain(variant) and self.is_own_oracle(variant)
@@ -127,17 +140,19 @@ class FunctionDriver(Driver[FunctionRoutine]):
         return Check.that("a second call", identical(first, bound.run()), "gives other bits")
 
     def _check_invariants(self, variant: Variant, first: Outcome) -> Iterator[Check]:
-        def run(inputs: Inputs, upstream: Tensor | None = None) -> Outputs:
+        def run(inputs: Inputs, upstream: Tensor | None = None) -> invariants.Outputs:
             if upstream is None and inputs is probe.inputs and identical(inputs, self.call.inputs):
-                return Outputs(*first.snapshot()[::2])
+                return invariants.Outputs(*first.snapshot()[::2])
             call = self.call.replacing(inputs).to("cpu", None if self.keeps_dtypes else self.dtype)
             bound = self._runs.bind(variant, call)
             if upstream is not None:
                 bound.upstream["value"] = upstream.to(self.dtype).to(self.device.place)
-            return Outputs(*bound.run().snapshot()[::2])
+            return invariants.Outputs(*bound.run().snapshot()[::2])
 
         for invariant in self.routine.invariants:
-            probe = Probe(on_host(self.call.to("cpu").inputs), self.options, self.dtype, run)
+            probe = invariants.Probe(
+                on_host(self.call.to("cpu").inputs), self.options, self.dtype, run
+            )
             yield from invariant(probe)
 
     def _check_second_derivatives(self, variant: Variant) -> list[Check]:

@@ -31,6 +31,7 @@ class FunctionRuns:
     dtype: torch.dtype
     device: Device
     random_seed: int
+    chance: int = 0  # Changes the function's own random draws, and nothing else.
 
     @property
     def random(self) -> bool:
@@ -47,14 +48,17 @@ class FunctionRuns:
         }
 
     def seed(self) -> None:
-        self.device.seed(self.random_seed)
+        self.device.seed(self.random_seed + self.chance)
 
     def bind(self, variant: Variant, call: Call | None = None, place: str = "") -> Differentiator:
         """The variant on a fresh copy of the inputs, laid out in memory as the workload says."""
-        call, calling = call or self.call, self.workload.calling
-        shown = {name: x for name, x in call.inputs.items() if name not in self.routine.hidden}
-        call = calling.lay_out(call.replacing(shown).to(place or self.device.place))
+        calling = self.workload.calling
+        call = calling.lay_out(self.shown(call or self.call).to(place or self.device.place))
         return self._differentiator(variant.load, call, calling)
+
+    def shown(self, call: Call) -> Call:
+        hidden = self.routine.hidden
+        return call.replacing({name: x for name, x in call.inputs.items() if name not in hidden})
 
     def perform(self, variant: Variant) -> tuple[Differentiator, Outcome, Tensor]:
         """Also gives the global random state from before the call that counts."""

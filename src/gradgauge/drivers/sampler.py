@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from gradgauge.accuracy.checks import Check
-from gradgauge.accuracy.draws import grade_draws
 from gradgauge.accuracy.tensors import identical
 from gradgauge.declarations.routine import SamplerRoutine
 from gradgauge.declarations.variant import Variant
-from gradgauge.drivers.base import Driver, Prepared
+from gradgauge.drivers.base import Driver, Outputs, Prepared
+from gradgauge.errors import Unavailable
 from gradgauge.inputs.call import Call
+
+# Enough that two seeds hardly ever give the same draws, where a class is nearly certain.
+_CALLS_TO_COMPARE = 8
 
 
 class SamplerDriver(Driver[SamplerRoutine]):
@@ -28,6 +31,10 @@ class SamplerDriver(Driver[SamplerRoutine]):
         )
 
     def check(self, variant: Variant) -> list[Check]:
+        try:
+            from gradgauge.accuracy.draws import grade_draws
+        except ModuleNotFoundError:
+            raise Unavailable("checking a sampler needs SciPy in this environment") from None
         *batch, classes = self._probabilities.shape
         rows, draw = math.prod(batch), self._bind(variant, self.call.to(self.device.place))
         self.device.seed(self.seed + 1)  # The seed itself made the inputs.
@@ -53,6 +60,11 @@ class SamplerDriver(Driver[SamplerRoutine]):
             ]
         repeats = Check.that("the same seed", identical(*draws), "gives other draws")
         return [*self.check(variant), repeats, self.check_inputs_kept(call)]
+
+    def outputs(self, variant: Variant, *, exact: bool = False, chance: int = 0) -> Outputs:
+        draw = self._bind(variant, self.call.to(self.device.place))
+        self.device.seed(self.seed + 1 + chance)
+        return {"draws": [draw().cpu() for _ in range(_CALLS_TO_COMPARE)]}
 
     def _bind(self, variant: Variant, call: Call) -> partial[Tensor]:
         return partial(variant.load(call.state), *call.args.values(), **call.kwargs, **self.options)

@@ -9,12 +9,12 @@ import shutil
 import sys
 from contextlib import suppress
 
-import psutil
-
 MARK = "GRADGAUGE_SCRATCH"
 
 
 def _clean_up(folder: str) -> None:
+    import psutil  # Not for those who only import `MARK`.
+
     spared = {os.getpid(), os.getppid()}
     sys.stdin.read()
     while marked := [

@@ -71,7 +71,7 @@ class Pool:
                     while left := tuple(name for name in group.variants if name not in results):
                         if worker is None or self.fresh_workers or device != group.setting.device:
                             stack.close()
-                            worker = stack.enter_context(Worker(self.environment, self._stop))
+                            worker = stack.enter_context(self.environment.start(self._stop))
                         device = group.setting.device  # A process has room for one accelerator.
                         found, lost = self._ask(worker, replace(group, variants=left))
                         results |= {result.variant: result for result in found}

@@ -18,11 +18,15 @@ from gradgauge.files import cache_folder
 _PRELOADED = ["gradgauge.execution.service", "gradgauge.execution.preloaded"]
 # A socket's path has at most 103 bytes, and ours adds 51 to the temporary folder's.
 _LONGEST_FOLDER = 52
+# Set for a relay, which uses the folder and the janitor of the command that started it.
+LENT = "GRADGAUGE_LENT_SCRATCH"
 
 
 @cache
 def scratch_folder() -> str:
     """It is removed when this process ends, however it does, and so are the workers."""
+    if lent := os.environ.get(LENT):
+        return lent
     too_long = os.name == "posix" and len(os.fsencode(tempfile.gettempdir())) > _LONGEST_FOLDER
     folder = tempfile.mkdtemp(prefix="gradgauge-", dir="/tmp" if too_long else None)
     command, nowhere = [sys.executable, "-P", janitor.__file__, folder], subprocess.DEVNULL

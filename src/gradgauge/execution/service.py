@@ -16,17 +16,22 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict
 from functools import cached_property, partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from gradgauge import devices, engine
-from gradgauge.cases import Group, Setting
+from gradgauge.cases import Filters, Group, Setting, select
 from gradgauge.declarations.routine import Routine
+from gradgauge.declarations.variant import Variant
 from gradgauge.devices.base import absent
-from gradgauge.errors import UsageError, command_failure, describe, explain
-from gradgauge.execution import turns
+from gradgauge.errors import Unavailable, UsageError, command_failure, describe, explain
+from gradgauge.execution import outputs, turns
 from gradgauge.execution.tree import Tree
 from gradgauge.files import digest
 from gradgauge.metrics import timing
@@ -69,12 +74,23 @@ class _Unloadable(Exception):
     pass
 
 
+def _exists(variant: Variant) -> bool:
+    """Code that does not import exists, and its cases will say what is wrong with it."""
+    try:
+        variant.resolved()
+    except (Exception, SystemExit) as error:
+        return not isinstance(error, Unavailable)
+    return True
+
+
 class Service:
     def __init__(self, source: Source, tree: Tree | None, connection: Connection, pulse: Any):
         self._source, self._tree, self._connection, self._pulse = source, tree, connection, pulse
         self._known_modules = set(sys.modules)
+        self._compiled: set[str] = set()
         if tree is not None:
             tree.activate()
+            torch.manual_seed(0)  # A suite that makes random examples must make the same twice.
 
     def reply(self, content: Any, kind: str = "answer") -> None:
         self._connection.send_bytes(json.dumps([kind, content]).encode())
@@ -92,6 +108,19 @@ class Service:
         except Exception as error:
             raise absent(name, f"{describe(error)}. Check its driver and toolkit.") from None
 
+    def subjects(self, filters: dict[str, Any]) -> list[dict[str, Any]]:
+        """Each with whether its code exists, and with its first case that passes the filters."""
+        found = []
+        for routine in self._routines.values():
+            groups = []
+            with suppress(UsageError):
+                groups = select({routine.name: routine}, Filters(**filters))
+            for variant in (each for each in routine.variants if each.role == "subject"):
+                cases = (asdict(g.setting) for g in groups if variant.name in g.variants)
+                entry = {"key": [routine.name, variant.name], "case": next(cases, None)}
+                found.append(entry | {"exists": _exists(variant)})
+        return found
+
     def evaluate(
         self, group: Any, metrics: list[str], thorough: bool = False, seconds: float | None = None
     ) -> dict[str, Any]:
@@ -99,21 +128,35 @@ class Service:
         run = partial(engine.evaluate, metrics=metrics, thorough=thorough)
         return self._results(group, run, None if seconds is None else timing.Budget(seconds))
 
+    def evaluate_for_the_gate(
+        self, group: Any, metrics: list[str], thorough: bool = False, files: bool = False
+    ) -> dict[str, Any]:
+        """Also records a digest of the outputs, and with `files` whose code ran."""
+        visit = outputs.record_digest_and_files if files else outputs.record_digest
+        run = partial(engine.evaluate, metrics=metrics, thorough=thorough, visit=visit)
+        return self._results(group, run)
+
+    def save_outputs(self, group: Any, folder: str) -> dict[str, Any]:
+        return self._results(group, partial(outputs.save, Path(folder)))
+
+    def compare_outputs(self, group: Any, folder: str, limits: Any) -> dict[str, Any]:
+        return self._results(group, partial(outputs.compare, Path(folder), limits))
+
     def take_turns(self, group: Any, cores: list[int]) -> dict[str, Any]:
         """Times the variants as the parent asks, against a worker with another tree.
 
-        It replies with their rough times once they are warm, and then to each request for a
-        "sample" with its seconds. Any other request ends the group.
+        It replies with their rough times once they are warm, and then to each request that names
+        a function of `turns.REQUESTS`. Any other request ends the group.
         """
 
         def schedule(timers: Mapping[str, timing.Timer], guard: timing.Guard) -> None:
             with turns.pinned(cores):
                 self.reply({"ready": {name: each.rough_seconds for name, each in timers.items()}})
-                while (request := json.loads(self._connection.recv_bytes()))[0] == "sample":
-                    name, seconds = request[1]["variant"], None
+                while (request := json.loads(self._connection.recv_bytes()))[0] in turns.REQUESTS:
+                    name, answer = request[1].pop("variant"), None
                     with guard(name):
-                        seconds = turns.sample(timers[name], request[1]["calls"])
-                    self.reply(seconds)
+                        answer = turns.REQUESTS[request[0]](timers[name], **request[1])
+                    self.reply(answer)
 
         with turns.own_memory_layout():
             return self._results(group, partial(engine.evaluate, metrics=()), schedule)
@@ -131,6 +174,13 @@ class Service:
         routine, device = self._routines.get(group.setting.routine), group.setting.device
         if routine is None or not set(group.variants) <= {each.name for each in routine.variants}:
             raise _Unloadable(f"this version does not declare {group.setting}")
+        try:
+            routine.workload(group.setting.workload)
+        except KeyError:
+            lacking = [Result(group.setting, n, routine.variant(n).role) for n in group.variants]
+            for result in lacking:
+                result.abandon("this version does not declare it", "workload")
+            return {"results": list(map(encode, lacking)), "files": {}}
 
         def announce(variant: str | None) -> None:
             self._pulse[0] += 1
@@ -141,11 +191,13 @@ class Service:
         imported = self._tree.proof() if self._tree else None
         for result in results:
             result.imported = imported if result.measurable else None
+            result.executed = result.executed and self._users_files(result.executed)
             if not devices.is_timed(device):  # torch's messages would call the stand-in an NPU.
                 result.reason = re.sub(r"\bnpu\b(:0)?(?!-)", device, result.reason)
-        for name in imported or () if schedule is None else ():
+        for name in imported.keys() - self._compiled if imported and not schedule else ():
             assert self._tree is not None  # Each of the workers to come would compile it again.
             compileall.compile_file(Path(self._tree.folder, name), quiet=2)
+            self._compiled.add(name)
         return {"results": list(map(encode, results)), "files": self._new_files()}
 
     @cached_property
@@ -154,6 +206,18 @@ class Service:
             return self._source.routines()
         except Exception as error:
             raise _Unloadable(error if isinstance(error, UsageError) else explain(error)) from None
+
+    def _users_files(self, files: list[str]) -> list[str]:
+        assert self._tree is not None
+        folder, harness = self._tree.folder, Path(engine.__file__).parent
+        paths = (Path(file) for file in files if not file.startswith((*_INSTALLED, "<")))
+        return [
+            path.relative_to(folder).as_posix()
+            if path.is_relative_to(folder)
+            else str(path.resolve())
+            for path in paths
+            if not path.is_relative_to(harness)
+        ]
 
     def _new_files(self) -> dict[str, str]:
         """Digests of the user's modules that were imported since the last reply."""

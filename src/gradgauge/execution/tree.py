@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -19,6 +20,9 @@ class Tree:
     # The top-level modules that must come from `folder` or not at all.
     packages: Sequence[str]
     build_failure: str = ""
+    suite: str | None = None  # This version's own declarations, if it has any.
+    generated: Sequence[str] = ()  # Git-ignored files in `folder`, which are the working tree's.
+    gaps: Sequence[str] = ()  # What could not be copied, and the remedy.
 
     def activate(self) -> None:
         """Make this process import the packages from here, whatever is installed."""
@@ -46,4 +50,7 @@ class Tree:
         for name, file in files.items():
             if not file.is_relative_to(self.folder):
                 raise UsageError(f"the worker for {self.label} imported {name} from {file}")
-        return {file.relative_to(self.folder).as_posix(): digest(file) for file in files.values()}
+        return {file.relative_to(self.folder).as_posix(): _digest(file) for file in files.values()}
+
+
+_digest = cache(digest)  # A tree never changes.

@@ -1,10 +1,11 @@
 """Keeping a sample of time fair when two workers take turns on one core."""
 
+import math
 import os
 import random
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import sub
 
@@ -13,9 +14,43 @@ import torch
 from gradgauge.metrics.memory import keep_freed_memory
 from gradgauge.metrics.timing import Timer, time_once
 
+# A mean covers at least so many calls in a row where they fit the time, which shows a stall on
+# every 200th. Quick calls get more, and slow ones as many as fit the shorter time.
+_FEWEST_CALLS, _MOST_CALLS = 210, 1050
+_ENOUGH_SECONDS, _LONGEST_SECONDS, _SECONDS_IF_SLOW = 0.05, 2.7, 0.5
+_LONGEST_TURN_SECONDS = 2.0
+
 
 def sample(timer: Timer, calls: int) -> float:
     timer.settle()
+    return _own_seconds(timer, calls)
+
+
+def calls_for_a_mean(timer: Timer) -> int:
+    """It is a whole number of periods, if the work has one."""
+    seconds, period = timer.rough_seconds, timer.call.period()
+    calls = min(max(_ENOUGH_SECONDS / seconds, _FEWEST_CALLS), _MOST_CALLS)
+    if _FEWEST_CALLS * seconds > _LONGEST_SECONDS:
+        calls = _SECONDS_IF_SLOW / seconds
+    return math.ceil(calls / period) * period
+
+
+def in_a_row(timer: Timer, calls: int) -> list[float]:
+    """The seconds of each call, with none left out in between. It ends early if they stall."""
+    timer.call.refresh()
+    seconds: list[float] = []
+    limit = _LONGEST_TURN_SECONDS + 2 * calls * timer.rough_seconds
+    while len(seconds) < calls and sum(seconds) < limit:
+        seconds.append(_own_seconds(timer, 1))
+    return seconds
+
+
+REQUESTS: dict[str, Callable[..., object]] = {
+    function.__name__: function for function in (sample, calls_for_a_mean, in_a_row)
+}
+
+
+def _own_seconds(timer: Timer, calls: int) -> float:
     before, start = _switches(), time.thread_time()
     seconds = time_once(timer.call, timer.device, calls)
     running, (yielded, preempted) = time.thread_time() - start, map(sub, _switches(), before)

@@ -9,16 +9,19 @@ import signal
 import tempfile
 import threading
 import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from multiprocessing.connection import wait
+from multiprocessing.connection import Client, Connection, wait
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from gradgauge import _autoload, devices
 from gradgauge.devices.base import absent
 from gradgauge.errors import UsageError
 from gradgauge.execution import service
+from gradgauge.execution.interpreters import relay_address
 from gradgauge.execution.server import scratch_folder, worker_context
 from gradgauge.execution.tree import Tree
 from gradgauge.sources.source import Source
@@ -30,6 +33,10 @@ class WorkerLost(Exception):
     """The worker crashed or hung, or could not load the declarations."""
 
 
+class Stop(Protocol):
+    def is_set(self) -> bool: ...
+
+
 @dataclass(frozen=True)
 class Environment:
     """What a worker measures. It takes the device of its first case, and no other."""
@@ -37,29 +44,90 @@ class Environment:
     source: Source = field(default_factory=Source)
     tree: Tree | None = None  # Where the measured packages come from, if not the installed ones.
     timeout: float = 180
+    python: str | None = None  # The interpreter, if it is not this one.
+
+    def start(self, stop: Stop | None = None) -> "Worker":
+        """A fresh process. Setting `stop` interrupts a wait for it from another thread."""
+        return (RelayedWorker if self.python else LocalWorker)(self, stop or threading.Event())
 
     def ask(self, activity: str, operation: str, **arguments: Any) -> Any:
         """One question in a worker of its own, because drivers and users' code can crash."""
-        with Worker(self) as worker:
+        with self.start() as worker:
             try:
                 return worker.ask(operation, **arguments)
             except WorkerLost as loss:
                 raise UsageError(f"{activity} {loss}") from None
 
 
-def describe_device(name: str) -> Any:
+def describe_device(name: str, python: str | None = None) -> Any:
     """Its description, or a UsageError that says why it cannot be used."""
     if devices.kind_of(name) == "cpu":
         return {}
-    return Environment().ask(str(absent(name, "its driver")), "describe_device", name=name)
+    return Environment(python=python).ask(
+        str(absent(name, "its driver")), "describe_device", name=name
+    )
 
 
-class Worker:
-    """A fresh process. Setting `stop` interrupts a wait for it from another thread."""
+class Worker(ABC):
+    _connection: Connection
 
-    def __init__(self, environment: Environment, stop: threading.Event | None = None) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._connection.close()
+
+    @property
+    @abstractmethod
+    def activity(self) -> int:
+        """The index of the variant that it was running, or one of the service's constants."""
+
+    def ask(self, operation: str, **arguments: Any) -> Any:
+        self.send(operation, **arguments)
+        return self.receive()
+
+    def send(self, operation: str, **arguments: Any) -> None:
+        with suppress(OSError):  # `receive` will tell what became of it.
+            self._connection.send_bytes(json.dumps([operation, arguments]).encode())
+
+    def receive(self) -> Any:
+        kind, content = self.reply()
+        if kind == "answer":
+            return content
+        raise (UsageError if kind == "refusal" else WorkerLost)(content)
+
+    @abstractmethod
+    def reply(self) -> Sequence[Any]:
+        """The next one, as the service defines them. A crash or a hang counts as "lost"."""
+
+
+class RelayedWorker(Worker):
+    """A local worker of the relay that runs in another interpreter."""
+
+    def __init__(self, environment: Environment, stop: Stop) -> None:
+        self._stop, self._activity = stop, service.LOADING
+        self._connection = Client(relay_address(str(environment.python)))
+        self.send("start", **asdict(environment) | {"python": None})
+
+    @property
+    def activity(self) -> int:
+        return self._activity
+
+    def reply(self) -> Sequence[Any]:
+        while self._stop.is_set() or not self._connection.poll(_POLL_SECONDS):
+            if self._stop.is_set():
+                raise KeyboardInterrupt
+        try:
+            *reply, self._activity = json.loads(self._connection.recv_bytes())
+        except (EOFError, OSError):
+            return "refusal", "the process that starts the other interpreter's workers has ended"
+        return list(reply)
+
+
+class LocalWorker(Worker):
+    def __init__(self, environment: Environment, stop: Stop) -> None:
         context, scratch = worker_context(), scratch_folder()
-        self._timeout, self._stop = environment.timeout, stop or threading.Event()
+        self._timeout, self._stop = environment.timeout, stop
         # A count of signs of life, and the current activity. Shared memory wakes no one mid-timing.
         self._pulse = context.RawArray("q", [0, service.LOADING])
         self._connection, theirs = context.Pipe()
@@ -72,9 +140,6 @@ class Worker:
         self._process.start()
         theirs.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         with suppress(OSError, AttributeError):  # Its children too, where there are groups.
             os.killpg(self._process.pid, signal.SIGKILL)
@@ -85,18 +150,9 @@ class Worker:
 
     @property
     def activity(self) -> int:
-        """The index of the variant that it was running, or one of the service's constants."""
         return int(self._pulse[1])
 
-    def ask(self, operation: str, **arguments: Any) -> Any:
-        self.send(operation, **arguments)
-        return self.receive()
-
-    def send(self, operation: str, **arguments: Any) -> None:
-        with suppress(OSError):  # `receive` will tell what became of it.
-            self._connection.send_bytes(json.dumps([operation, arguments]).encode())
-
-    def receive(self) -> Any:
+    def reply(self) -> Sequence[Any]:
         beats, heard = self._pulse[0], time.monotonic()
         ends = [self._connection, self._process.sentinel]
         while self._stop.is_set() or not wait(ends, _POLL_SECONDS):
@@ -105,14 +161,11 @@ class Worker:
             if self._pulse[0] != beats:
                 beats, heard = self._pulse[0], time.monotonic()
             elif time.monotonic() - heard > self._timeout:
-                raise WorkerLost(f"hung: no progress for {self._timeout:g} s (see --timeout)")
+                return "lost", f"hung: no progress for {self._timeout:g} s (see --timeout)"
         with suppress(EOFError, OSError):
             if self._connection.poll():
-                kind, content = json.loads(self._connection.recv_bytes())
-                if kind == "answer":
-                    return content
-                raise (UsageError if kind == "refusal" else WorkerLost)(content)
-        raise WorkerLost(self._cause_of_death())
+                return list(json.loads(self._connection.recv_bytes()))
+        return "lost", self._cause_of_death()
 
     def _cause_of_death(self) -> str:
         self._process.join(5)

@@ -4,15 +4,17 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 from gradgauge.errors import UsageError
 from gradgauge.execution.tree import Tree
-from gradgauge.gate.changes import Change, Regression, why_not_compared
+from gradgauge.gate.changes import Change, Regression, distinct_regressions, why_not_compared
 from gradgauge.gate.comparison import Gate
-from gradgauge.gate.trees import exported
+from gradgauge.gate.trees import exported, repository
 from gradgauge.git import GitError, git
 
 _NOT_LOADED = ("suite", "import")
+_TIMES = ("time", "mean_time")
 
 
 @dataclass(frozen=True)
@@ -26,10 +28,10 @@ class Blame:
 def bisect(gate: Gate, good: Tree, bad: Tree) -> list[Blame]:
     commits = _commits_between(gate, good, bad)
     changes = gate.compare(good, bad)
-    regressed = [change for change in changes if change.regressions()]
+    regressed = distinct_regressions(changes)
     if not regressed and (doubt := why_not_compared(changes)):
         raise UsageError(doubt)
-    narrow = gate.narrowed_to(regressed)
+    narrow = gate.narrowed_to([change for change, _, _ in regressed])
 
     @cache
     def against_good(commit: str, timed: bool) -> list[Change]:
@@ -38,16 +40,16 @@ def bisect(gate: Gate, good: Tree, bad: Tree) -> list[Blame]:
 
     def blame(change: Change, regression: Regression) -> Blame:
         def is_bad(commit: str) -> bool | None:
-            changes = against_good(commit, regression.metric == "time")
-            return _shows(
-                next(each for each in changes if each.key == change.key), change, regression
-            )
+            changes = against_good(commit, regression.metric in _TIMES)
+            middle = next((each for each in changes if each.key == change.key), None)
+            if middle is None:  # A further case that is as it was, unless its subject is broken.
+                lost = (c for c in changes if c.subject == change.subject and not c.comparable)
+                return None if any(lost) else False
+            return _shows(middle, change, regression)
 
         return Blame(change, regression, first_bad(commits, is_bad))
 
-    return [
-        blame(change, regression) for change in regressed for regression in change.regressions()
-    ]
+    return [blame(change, regression) for change, regression, _ in regressed]
 
 
 def first_bad(commits: list[str], is_bad: Callable[[str], bool | None]) -> tuple[str, ...]:
@@ -69,15 +71,17 @@ def first_bad(commits: list[str], is_bad: Callable[[str], bool | None]) -> tuple
 def _shows(middle: Change, end: Change, regression: Regression) -> bool | None:
     if middle.head.stage in _NOT_LOADED and end.head.stage not in _NOT_LOADED:
         return None
+    metrics = [each.metric for each in middle.regressions()]
     if regression.metric == "status":
-        return middle.head.status == end.head.status
+        return middle.head.status == end.head.status and "status" in metrics
     if not middle.comparable:
         return None
-    if regression.metric == "time":
+    if regression.metric in _TIMES:
         # The commit is on one side of a known step, so the nearer side decides.
-        return (
-            None if middle.time is None else middle.time.ratio > math.sqrt(float(regression.head))
-        )
+        time = (regression.metric == "mean_time" and middle.mean_time) or middle.time
+        return None if time is None else time.ratio > math.sqrt(float(regression.head))
+    if regression.metric == "results":
+        return "results" in metrics
     sought = (regression.metric, regression.detail)
     return any((each.metric, each.detail) == sought for each in middle.regressions())
 
@@ -85,16 +89,20 @@ def _shows(middle: Change, end: Change, regression: Regression) -> bool | None:
 def _commits_between(gate: Gate, good: Tree, bad: Tree) -> list[str]:
     """Along the first parents, those that touch the source."""
     assert gate.project.root is not None
+    top = repository(gate.project)
     source = gate.project.root / (gate.project.source if gate.project.build is None else ".")
     try:
-        git(source, "merge-base", "--is-ancestor", str(good.commit), str(bad.commit))
+        git(top, "merge-base", "--is-ancestor", str(good.commit), str(bad.commit))
     except GitError:
         raise UsageError(
             f"{good.label} is not an ancestor of {bad.label}. Give the older commit first; in a "
             "shallow clone, run: git fetch --unshallow"
         ) from None
     span = f"{good.commit}..{bad.commit}"
-    commits = git(source, "rev-list", "--reverse", "--first-parent", span, "--", ".").split()
+    # A link may lead out of the source, and then any commit may change it.
+    linked = any(path.is_symlink() for path in Path(bad.folder).rglob("*"))
+    touching = () if linked else ("--", str(source.resolve()))
+    commits = git(top, "rev-list", "--reverse", "--first-parent", span, *touching).split()
     if not commits:
         raise UsageError(f"no commit from {good.label} to {bad.label} changes {source}")
     return commits

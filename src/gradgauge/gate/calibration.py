@@ -59,7 +59,7 @@ def calibrate(gate: Gate, first: Tree, second: Tree, seconds: float) -> Calibrat
     changes = [change for run in runs for change in run]
     return Calibration(
         len(runs),
-        sum(any(change.regressions() for change in run) for run in runs),
+        sum(any(c.regressions() or c.undecided for c in run) for run in runs),
         len(changes),
         sum(map(_is_unclear, changes)),
         [

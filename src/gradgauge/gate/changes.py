@@ -1,19 +1,25 @@
-"""What changed in one case between two trees, and whether that is a regression."""
+"""What changed in one case between two versions, and whether that is a regression."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from gradgauge.accuracy.checks import PLAINLY_WRONG, WORST, Check
 from gradgauge.cases import Setting
 from gradgauge.declarations.thresholds import Thresholds
 from gradgauge.devices import is_timed
 from gradgauge.gate.sequential import Estimate
+from gradgauge.metrics import figures
 from gradgauge.metrics.definitions import METRICS
 from gradgauge.results.records import Result, why_not_vouched
+
+_ACCEPTABLE = ("results", "error", "update_lost")
+_FIRST_CALL_FACTOR, _FIRST_CALL_SECONDS = 2, 0.1
 
 
 @dataclass(frozen=True)
 class Regression:
-    metric: str  # "status", "time", "error", "fallbacks", or a memory or count metric.
+    metric: str  # "status", "results", "fallbacks", or the name of a metric.
     base: float | str
     head: float | str
     detail: str = ""
@@ -28,11 +34,26 @@ class Change:
     log_ratios: list[float] = field(default_factory=list)
     base_seconds: list[float] = field(default_factory=list)
     time: Estimate | None = None
-    cost: float = field(default=0.0, compare=False)  # The seconds that its last pair took.
+    # For some of the pairs: the log ratio of the means over many calls in a row.
+    mean_log_ratios: list[float] = field(default_factory=list)
+    mean_time: Estimate | None = None  # Only where the mean looked worse than the median.
+    accuracy_only: bool = False
+    difference: Check | None = None  # Of the outputs, if their bits differ.
+    fixed: bool = False  # Whether a fix explains that difference.
+    accepted: str = ""  # The reason for an intended change.
+    doubt: str = ""  # Why it could not be compared.
 
     @property
-    def key(self) -> tuple[Setting, str]:
+    def subject(self) -> tuple[str, str]:
+        return self.head.setting.routine, self.head.variant
+
+    @property
+    def case(self) -> tuple[Setting, str]:
         return self.head.setting, self.head.variant
+
+    @property
+    def key(self) -> tuple[Setting, str, bool]:
+        return *self.case, self.accuracy_only
 
     @property
     def name(self) -> str:
@@ -44,37 +65,108 @@ class Change:
 
     @property
     def timeable(self) -> bool:
-        return self.comparable and is_timed(self.head.setting.device)
+        timed = is_timed(self.head.setting.device) and not self.accuracy_only
+        return timed and self.comparable and not self.doubt
+
+    @property
+    def is_new(self) -> bool:
+        return self.base.status == "unavailable" and self.head.measurable
+
+    @property
+    def results_differ(self) -> bool:
+        return self.difference is not None and not self.difference.passed
+
+    @property
+    def mends_a_result(self) -> bool:
+        """Whether a check with a limit fails at the base and holds at the head."""
+        held = {check.quantity for check in self.head.checks if check.passed and not check.skipped}
+        return any(
+            not check.passed
+            and (check.limit or check.error is not None)
+            and (check.quantity in held or self.head.status == "ok")
+            for check in self.base.checks
+        )
 
     @property
     def note(self) -> str:
-        """A change of status that is no regression."""
+        """What the reader should know, although it is no regression."""
         base, head = self.base.status, self.head.status
-        if self.base.blames_the_setup and self.head.measurable:
-            return f"not compared, since at the base {self.base.reason}"
+        if self.accepted and (self.doubt or any(r.metric in _ACCEPTABLE for r in self._all())):
+            what = self.doubt or f"its {'results' if self.results_differ else 'errors'} changed"
+            return f"accepted: {what}. {self.accepted}"
+        if self.doubt:
+            return f"not compared, since {self.doubt}"
+        if self.fixed and self.results_differ:
+            return "fixed" if base != "ok" else "its results changed with a fix"
+        if head == "ok" and self.difference and self.difference.skipped:
+            return f"its results differ, but were not compared: {self.difference.skipped}"
         if head == "ok":
             return {"ok": "", "unchecked": "", "unavailable": "new"}.get(base, "fixed")
-        if self._broke():
+        if self._breakage():
             return ""
+        if self.head.known:
+            return f"known failure: {self.head.known}"
         return f"{'still ' * (base == head)}{head}: {self.head.reason}"
 
-    def regressions(self) -> list[Regression]:
-        found = []
-        if self._broke():
-            found.append(Regression("status", self.base.status, self.head.status, self.head.reason))
-        if self.comparable:
-            found += [*self._footprint_regressions(), *self._error_regressions()]
-            if new := sorted(set(self.head.fallbacks or ()) - set(self.base.fallbacks or ())):
-                found.append(Regression("fallbacks", 0, len(new), ", ".join(new)))
-        if self.time is not None and self.time.verdict == "slower":
-            found.append(Regression("time", 1.0, self.time.ratio))
-        return found
+    @property
+    def warning(self) -> str:
+        """One measurement on a busy machine is too little to fail the gate on."""
+        base, head = (side.metrics.get("first_call_time") for side in (self.base, self.head))
+        if base and head and head.value > _FIRST_CALL_FACTOR * base.value + _FIRST_CALL_SECONDS:
+            return f"the first call takes {figures.seconds(head.value)}, and took " + (
+                figures.seconds(base.value)
+            )
+        return ""
 
-    def _broke(self) -> bool:
-        base, head = self.base.status, self.head.status
-        if head == "unavailable":  # It disappeared.
-            return base != "unavailable"
-        return head not in ("ok", "unchecked", base) and (base, head) != ("error", "failed")
+    @property
+    def undecided(self) -> str:
+        """Why time points to a regression, but gives no verdict. One pair was asked for none."""
+        for name, time in (("time", self.time), ("mean time", self.mean_time)):
+            unclear = time and time.pairs > 1 and time.verdict == "inconclusive"
+            if time and unclear and math.log(time.ratio) > math.log1p(self.thresholds.time):
+                return (
+                    f"its {name} looks {time.ratio - 1:.1%} slower, but {time.pairs} pairs of "
+                    "workers were too noisy to decide. Use a quieter machine or a wider threshold"
+                )
+        return ""
+
+    def regressions(self) -> list[Regression]:
+        return [r for r in self._all() if not (self.accepted and r.metric in _ACCEPTABLE)]
+
+    def _all(self) -> Iterator[Regression]:
+        if cause := self._breakage():
+            yield Regression("status", self.base.status, self.head.status, cause)
+        if (check := self.difference) and not check.passed and not self.fixed:
+            share = WORST if check.error is None else check.error
+            yield Regression("results", 0.0, share, f"{check.quantity}: {check.detail}")
+        if self.comparable and not self.doubt:
+            yield from self._footprint_regressions()
+            yield from self._error_regressions()
+            old, now = (side.metrics.get("update_lost") for side in (self.base, self.head))
+            if old and now and now.value > old.value + PLAINLY_WRONG:
+                yield Regression("update_lost", old.value, now.value)
+            if new := sorted(set(self.head.fallbacks or ()) - set(self.base.fallbacks or ())):
+                yield Regression("fallbacks", 0, len(new), ", ".join(new))
+        for name, time in (("time", self.time), ("mean_time", self.mean_time)):
+            if time is not None and time.verdict == "slower":
+                yield Regression(name, 1.0, time.ratio)
+                break
+
+    def _breakage(self) -> str:
+        """The failure that the head has and the base does not."""
+        base, head = self.base, self.head
+        if head.known or head.status == "ok" or (self.doubt and head.status == "unavailable"):
+            return ""
+        if head.status == "unavailable":  # It disappeared.
+            return head.reason * (base.status != "unavailable")
+        if head.status == "unchecked":  # It may have begun to refuse these inputs.
+            return head.reason * bool(base.status == "ok" and base.outputs and not head.outputs)
+        if base.status == "error" and (not base.blames_the_setup or head.status == "error"):
+            return ""
+        if base.status == head.status:
+            held = {check.quantity for check in base.checks if check.passed}
+            return next((str(c) for c in head.checks if not c.passed and c.quantity in held), "")
+        return head.reason
 
     def _footprint_regressions(self) -> Iterator[Regression]:
         for name, metric in METRICS.items():
@@ -93,11 +185,40 @@ class Change:
             before = earlier.get(check.quantity)
             if before is None or before.error is None or check.error is None:
                 continue
+            # Among many small inputs, some error within its bound triples by chance.
+            if self.accuracy_only and (check.passed or before.passed):
+                continue
             if check.error > ceiling(self.thresholds, max(before.error, before.noise_floor)):
                 yield Regression("error", before.error, check.error, check.quantity)
 
 
+def distinct_regressions(changes: list[Change]) -> list[tuple[Change, Regression, list[Change]]]:
+    """Each cause once, with the other cases that show it."""
+    found: dict[object, list[tuple[Change, Regression]]] = {}
+    for change in sorted(changes, key=lambda change: change.accuracy_only):
+        for regression in change.regressions():
+            cause: object = regression.detail
+            if regression.metric == "status":
+                cause = change.head.exception or regression.detail.partition(":")[0]
+            elif regression.metric == "results":
+                cause = None
+            elif regression.metric != "error":
+                cause = change.key
+            key = change.subject, regression.metric, cause
+            found.setdefault(key, []).append((change, regression))
+    return [(*first, [change for change, _ in others]) for first, *others in found.values()]
+
+
 def why_not_compared(changes: list[Change]) -> str:
     """Why these changes, of which none is a regression, are still no pass. Empty if they are."""
-    lost = (f"{c.name} was {c.note}" for c in changes if c.base.blames_the_setup and c.head.checked)
-    return why_not_vouched(change.head for change in changes) or next(lost, "")
+    for change in changes:
+        if change.doubt and not change.accepted:
+            return f"{change.name} was {change.note}"
+        if change.undecided:
+            return f"{change.name}: {change.undecided}"
+    # Without an oracle, the base's outputs still vouch for the head's.
+    rest = [c for c in changes if not (c.accuracy_only or c.doubt)]
+    vouched = {c.subject for c in rest if c.base.outputs and c.head.outputs}
+    vouched -= {c.subject for c in rest if c.head.checked}
+    heads = [c.head for c in rest if c.subject not in vouched or c.head.blames_the_setup]
+    return why_not_vouched(heads) if heads else ""

@@ -1,28 +1,25 @@
-"""Comparing two trees, case by case."""
+"""Comparing two versions, case by case."""
 
-import math
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from itertools import groupby
-from statistics import fmean
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
-from gradgauge.cases import Group
+from gradgauge.cases import Filters, Group, is_named, select, usual_jobs
 from gradgauge.declarations.project import Project
 from gradgauge.declarations.routine import Routine
 from gradgauge.errors import UsageError
-from gradgauge.execution.pool import Pool
 from gradgauge.execution.tree import Tree
 from gradgauge.execution.worker import Environment
-from gradgauge.gate import sequential
+from gradgauge.gate import doubts
+from gradgauge.gate.accuracy import Accuracy
 from gradgauge.gate.changes import Change
-from gradgauge.gate.pairs import SideLost, fresh_pair
-from gradgauge.metrics.definitions import UNTIMED
+from gradgauge.gate.rounds import Rounds
+from gradgauge.gate.sides import Side, as_groups, by_case
+from gradgauge.metrics.definitions import RETENTION, UNTIMED
+from gradgauge.results import known
 
 _BUDGET_FOR_ONE_ROUTINE, _BUDGET_PER_FURTHER_ROUTINE = 45.0, 22.5
-# The first so many rounds take every unclear case, and then one in so many does.
-_ROUNDS_FOR_ALL = 3
-Sides = tuple[Environment, Environment]
 
 
 @dataclass(frozen=True)
@@ -35,89 +32,108 @@ class Gate:
     cases: int
     budget: float
     say: Callable[[str], None] = lambda message: None
+    further: list[Group] = field(default_factory=list)  # For accuracy alone.
+    filters: Filters = field(default_factory=lambda: Filters(quick=True))
+    accept: Sequence[str] = ()
+    pythons: tuple[str | None, str | None] = (None, None)  # The base's and the head's.
+    reports_removals: bool = True  # Of several shards, only one does.
+    # The (routine, dtype) pairs in which outputs are compared: those timed in any shard.
+    dtypes: Collection[object] = ()
+
+    def __post_init__(self) -> None:
+        timed = {(group.setting.routine, group.setting.dtype) for group in self.groups}
+        object.__setattr__(self, "dtypes", self.dtypes or timed)
 
     def compare(self, base: Tree, head: Tree, *, timed: bool = True) -> list[Change]:
+        """It leaves out the further cases that pass with the same bits on both sides."""
         deadline = time.monotonic() + self.budget
+        older, newer = (
+            Side(replace(self.environment, tree=tree, python=python), self.routines, self.filters)
+            for tree, python in zip((base, head), self.pythons, strict=True)
+        )
+        names = [*self.routines, *(routine for routine, _ in older.declared or ())]
+        reasons = doubts.accepted(self.project, older, self.accept, names)
         self.say(f"Memory and error of {base.label} and {head.label}")
-        sides = replace(self.environment, tree=base), replace(self.environment, tree=head)
-        # These repeat exactly, so one untimed pass is enough, and both sides can run at once.
-        request = {"operation": "evaluate", "metrics": UNTIMED}
-        older, newer = (Pool(side, self.routines, self.groups, request) for side in sides)
-        with older, newer:
-            before, after = ([each for batch in pool for each in batch] for pool in (older, newer))
-        changes = [
-            Change(old, new, self.project.thresholds_for(new.setting.routine))
-            for old, new in zip(before, after, strict=True)
-        ]
-        self._require_own_code(changes)
+        changes = self._untimed(older, newer)
+
+        jobs = usual_jobs(self.groups + self.further)
+        accuracy = Accuracy(self.project, self.routines, older, newer, jobs)
+        lost = {c.subject for c in changes} - {c.subject for c in changes if _goes_on(c)}
+        cases = [(group.setting, name) for group in self.further for name in group.variants]
+        if cases := [case for case in cases if (case[0].routine, case[1]) not in lost]:
+            self.say(f"Accuracy in {len(cases)} further cases")
+            changes += accuracy.further_changes(as_groups(cases), self.dtypes)
+        accuracy.compare_outputs(changes, self.dtypes)
+        changes += doubts.removed(self.project, older, newer) if self.reports_removals else ()
+        for change in changes:
+            change.accepted = reasons.get(change.subject[0], "")
         if timed:
-            self._time([change for change in changes if change.timeable], sides, deadline)
+            rounds = Rounds(older, newer, self.cases, deadline if self.budget else None, self.say)
+            rounds.time([change for change in changes if change.timeable])
         return changes
 
     def narrowed_to(self, changes: list[Change]) -> "Gate":
-        groups = [
-            Group(setting, (variant,)) for setting, variant in dict.fromkeys(c.key for c in changes)
+        timed, further = (
+            as_groups([change.case for change in changes if change.accuracy_only == kind])
+            for kind in (False, True)
+        )
+        cases = max(sum(len(group.variants) for group in timed), 1)
+        return replace(self, groups=timed, further=further, cases=cases, reports_removals=False)
+
+    def _untimed(self, base: Side, head: Side) -> list[Change]:
+        """These figures repeat exactly, so one pass is enough, and both sides can run at once."""
+        request = {"operation": "evaluate_for_the_gate", "files": True}
+        request |= {"metrics": (*UNTIMED, *RETENTION)}
+        with base.working_on(self.groups, request) as results:
+            after, before = head.results(self.groups, request), by_case(results)
+        known.excuse(after.values(), self.project.known_failures)
+        changes = [
+            Change(before[case], after[case], self.project.thresholds_for(group.setting.routine))
+            for group in self.groups
+            for case in ((group.setting, name) for name in group.variants)
         ]
-        return replace(self, groups=groups, cases=len(groups))
-
-    def _require_own_code(self, changes: list[Change]) -> None:
         for change in changes:
-            if change.comparable and not (change.base.imported or change.head.imported):
-                raise UsageError(
-                    f"{change.name} imports nothing from the folder {self.project.source!r}, so no "
-                    "commit could change it. Set `source` under [tool.gradgauge] to the folder "
-                    "that holds your packages."
-                )
+            change.doubt = doubts.why_unlike(change, base, head)
+            if not (change.doubt or any(self.pythons)):
+                change.doubt = doubts.why_beyond_reach(change, self.project, base, head)
+        return changes
 
-    def _time(self, changes: list[Change], sides: Sides, deadline: float) -> None:
-        unclear, rounds = changes, 0
-        while chosen := self._next_round(unclear, rounds, deadline):
-            if rounds in (0, *sequential.LOOKS):
-                self.say(f"Timing {len(unclear)} cases, from round {rounds + 1}")
-            for _, alike in groupby(chosen, lambda change: change.head.setting.device):
-                self._observe(list(alike), sides)
-            rounds += 1
-            unclear = [
-                change
-                for change in unclear
-                if change.comparable
-                and not sequential.is_settled(change.log_ratios, change.thresholds.time, self.cases)
-            ]
-        for change in changes:
-            if change.comparable and change.log_ratios:
-                change.time = sequential.estimate(
-                    change.log_ratios, change.thresholds.time, self.cases
-                )
 
-    def _next_round(self, unclear: list[Change], rounds: int, deadline: float) -> list[Change]:
-        """The cases that look slower get most of the time, since only they can fail the gate."""
-        if not rounds:
-            return unclear
-        suspects = [
-            change
-            for change in unclear
-            if change.log_ratios and fmean(change.log_ratios) > math.log1p(change.thresholds.time)
+def _goes_on(change: Change) -> bool:
+    """Further cases would only repeat that a subject does not load."""
+    return not change.doubt and change.head.status != "unavailable" and not change.head.stage
+
+
+def further_groups(
+    routines: Mapping[str, Routine], groups: list[Group], filters: Filters
+) -> list[Group]:
+    """For the subjects of `groups`: the cases of `verify`, and their workloads' other dtypes."""
+    subjects = {(group.setting.routine, name) for group in groups for name in group.variants}
+    found = []
+    for routine in (routines[name] for name in dict.fromkeys(g.setting.routine for g in groups)):
+        hard = Filters(dtypes=filters.dtypes, devices=filters.devices, hard=True)
+        with suppress(UsageError):  # It has none in these dtypes.
+            found += select({routine.name: routine}, hard)
+    cases = [(group.setting, name) for group in found for name in group.variants]
+    for group in groups if not filters.dtypes else ():
+        routine, setting = routines[group.setting.routine], group.setting
+        workload = routine.workload(setting.workload)
+        cases += [
+            (replace(setting, dtype=dtype, threads=1), name)
+            for dtype in workload.dtypes[1:]
+            for name in group.variants
+            if routine.variant(name).runs(workload, dtype, setting.device)
         ]
-        focused = rounds >= _ROUNDS_FOR_ALL and rounds % _ROUNDS_FOR_ALL
-        for chosen in (suspects,) if focused and suspects else (unclear, suspects):
-            if time.monotonic() + sum(change.cost for change in chosen) < deadline:
-                return chosen
-        return []
-
-    def _observe(self, changes: list[Change], sides: Sides) -> None:
-        with fresh_pair(*sides) as pair:
-            for setting, alike in groupby(changes, lambda change: change.head.setting):
-                start, by_name = time.monotonic(), {each.head.variant: each for each in alike}
-                try:
-                    timed = pair.time(Group(setting, tuple(by_name)))
-                except SideLost as loss:
-                    broken = (by_name[loss.variant].base, by_name[loss.variant].head)[loss.side]
-                    broken.abandon(f"while being timed: {loss}")
-                    return
-                for name, (log_ratio, seconds) in timed.items():
-                    by_name[name].cost = (time.monotonic() - start) / len(timed)
-                    by_name[name].log_ratios.append(log_ratio)
-                    by_name[name].base_seconds.append(seconds)
+    return as_groups(
+        [
+            (setting, name)
+            for setting, name in cases
+            if (setting.routine, name) in subjects
+            and not any(
+                is_named(setting.workload, x, whole=True) for x in routines[setting.routine].skip
+            )
+        ]
+    )
 
 
 def default_budget(groups: list[Group]) -> float:

@@ -3,10 +3,10 @@
 import math
 import random
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradgauge.cases import Group
 from gradgauge.execution.turns import usable_cores
@@ -16,7 +16,23 @@ from gradgauge.execution.worker import Environment, Worker, WorkerLost
 _TURN_SECONDS = 0.001
 _SECONDS_PER_CASE = 0.06
 _FEWEST_TURNS, _MOST_TURNS = 5, 20
+_MOST_CALLS_PER_TURN, _TURNS_FOR_A_MEAN = 100, 15
+_VERY_SLOW_SECONDS = 0.5
+# At this log ratio the median will decide, and many calls in a row could take very long.
+_PLAINLY_SLOWER = math.log(2)
 _SIDES = (0, 1)
+_AVERAGES: tuple[Callable[[list[float]], float], ...] = (statistics.fmean, statistics.median)
+
+
+class Mean(NamedTuple):
+    log_ratio: float | None  # Of the head's mean time over the base's.
+    excess: float  # Over the log ratio of the medians of the same calls.
+
+
+class Observation(NamedTuple):
+    log_ratio: float  # The median over the turns.
+    base_seconds: float
+    mean: Mean | None = None
 
 
 class SideLost(Exception):
@@ -30,8 +46,11 @@ class Pair:
         self._workers, self._chance, self._cores = workers, chance, usable_cores()
         chance.shuffle(self._cores)
 
-    def time(self, group: Group) -> dict[str, tuple[float, float]]:
-        """For each variant: the median log of head's time over base's, and base's median time."""
+    def time(self, group: Group, means: Mapping[str, bool]) -> dict[str, Observation]:
+        """One observation of each variant.
+
+        Those in `means` also run many calls in a row: with True on both sides, else at the head.
+        """
         self._group, setting = group, group.setting
         cores = self._cores[: setting.threads] if setting.device == "cpu" else []
         for worker in self._workers.values():
@@ -39,24 +58,54 @@ class Pair:
         rough = [self._receive(side)["ready"] for side in _SIDES]
         for side in (side for side in _SIDES if len(rough[side]) < len(group.variants)):
             self._finish(side)
-        found = {name: self._turns(name, [each[name] for each in rough]) for name in group.variants}
+        found = {}
+        for name in group.variants:
+            found[name] = seen = self._turns(name, [each[name] for each in rough])
+            if name in means and seen.log_ratio < _PLAINLY_SLOWER:
+                found[name] = seen._replace(
+                    mean=self._mean(name, _SIDES if means[name] else _SIDES[1:])
+                )
         for side in _SIDES:
             self._finish(side)
         return found
 
-    def _turns(self, variant: str, seconds: list[float]) -> tuple[float, float]:
-        calls = min(math.ceil(_TURN_SECONDS / min(seconds)), 100)
-        turns = int(_SECONDS_PER_CASE / (calls * sum(seconds)))
-        ratios, base_times, times = [], [], [0.0, 0.0]
-        for _ in range(min(max(turns, _FEWEST_TURNS), _MOST_TURNS)):
-            for side in self._chance.sample(_SIDES, 2):
-                self._workers[side].send("sample", variant=variant, calls=calls)
-                times[side] = self._receive(side)
-                if times[side] is None:
-                    self._finish(side)
-            ratios.append(math.log(times[1] / times[0]))
-            base_times.append(times[0])
-        return statistics.median(ratios), statistics.median(base_times)
+    def _turns(self, variant: str, seconds: list[float]) -> Observation:
+        calls = min(math.ceil(_TURN_SECONDS / min(seconds)), _MOST_CALLS_PER_TURN)
+        if max(seconds) > math.exp(_PLAINLY_SLOWER) * min(seconds):
+            calls = min(calls, math.ceil(_SECONDS_PER_CASE / max(seconds)))
+        turns = min(
+            max(int(_SECONDS_PER_CASE / (calls * sum(seconds))), _FEWEST_TURNS), _MOST_TURNS
+        )
+        times = [
+            self._ask(_SIDES, "sample", variant=variant, calls=calls)
+            for _ in range(2 if max(seconds) > _VERY_SLOW_SECONDS else turns)
+        ]
+        ratios = [math.log(head / base) for base, head in times]
+        return Observation(statistics.median(ratios), statistics.median(t[0] for t in times))
+
+    def _mean(self, variant: str, sides: Sequence[int]) -> Mean:
+        """Without the base, that counts as having no call that stalls."""
+        left = max(self._ask(sides, "calls_for_a_mean", variant=variant))
+        per_turn = min(math.ceil(left / _TURNS_FOR_A_MEAN), _MOST_CALLS_PER_TURN)
+        seconds: list[list[float]] = [[] for _ in sides]
+        while left > 0:
+            turn = self._ask(sides, "in_a_row", variant=variant, calls=min(per_turn, left))
+            seconds = [earlier + now for earlier, now in zip(seconds, turn, strict=True)]
+            left = left - per_turn if min(map(len, turn)) == per_turn else 0
+        means, medians = ([math.log(average(each)) for each in seconds] for average in _AVERAGES)
+        if len(sides) == 1:
+            return Mean(None, means[0] - medians[0])
+        return Mean(means[1] - means[0], (means[1] - medians[1]) - (means[0] - medians[0]))
+
+    def _ask(self, sides: Sequence[int], request: str, **arguments: Any) -> list[Any]:
+        """Their answers. They are asked one after the other, in random order."""
+        answers = {}
+        for side in self._chance.sample(sides, len(sides)):
+            self._workers[side].send(request, **arguments)
+            answers[side] = self._receive(side)
+            if answers[side] is None:
+                self._finish(side)
+        return [answers[side] for side in sides]
 
     def _finish(self, side: int) -> None:
         self._workers[side].send("finish")
@@ -82,5 +131,5 @@ def fresh_pair(base: Environment, head: Environment) -> Iterator[Pair]:
     with ExitStack() as stack:
         order = chance.sample(_SIDES, 2)
         yield Pair(
-            {side: stack.enter_context(Worker((base, head)[side])) for side in order}, chance
+            {side: stack.enter_context((base, head)[side].start()) for side in order}, chance
         )

@@ -10,11 +10,12 @@ from gradgauge.errors import UsageError
 from gradgauge.files import decoding, read_json
 from gradgauge.gate.changes import Change
 from gradgauge.gate.sequential import Estimate
-from gradgauge.results.records import decode, encode
+from gradgauge.results.records import decode, decode_check, encode, encode_check
 from gradgauge.results.store import require_every_shard
 
 FORMAT, FORMAT_VERSION = "gradgauge-comparison", 1
 FILE_NAME = "comparison.json"
+_PLAIN_KEYS = ("mean_log_ratios", "accuracy_only", "fixed", "accepted", "doubt")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,16 @@ class Comparison:
     changes: list[Change]
     # One for each run that contributed, with its `shard` and `devices`.
     environments: list[dict[str, Any]]
+
+    @property
+    def further_cases(self) -> int:
+        """Those that were for accuracy alone. `changes` has only the ones that tell something."""
+        return sum(each.get("further_cases", 0) for each in self.environments)
+
+    @property
+    def packages(self) -> dict[str, list[str | None]] | None:
+        """With two interpreters: the base's and the head's version of those that differ."""
+        return self.environments[0].get("packages")
 
     def to_json(self) -> str:
         document = {
@@ -58,6 +69,8 @@ def merge_comparisons(parts: list[Comparison]) -> Comparison:
     """Refuses a missing shard, and a case with two different results."""
     if len({(part.base.commit, part.head.commit) for part in parts}) > 1:
         raise UsageError("these comparisons are not of the same two commits")
+    if len({json.dumps(part.packages) for part in parts}) > 1:
+        raise UsageError("these comparisons are not of the same two environments")
     changes: dict[object, Change] = {}
     for change in (change for part in parts for change in part.changes):
         if changes.setdefault(change.key, change) != change:
@@ -69,6 +82,11 @@ def merge_comparisons(parts: list[Comparison]) -> Comparison:
 
 
 def _encode(change: Change) -> dict[str, Any]:
+    later = {name: getattr(change, name) for name in _PLAIN_KEYS} | {
+        "mean_time": change.mean_time and asdict(change.mean_time),
+        "difference": change.difference and encode_check(change.difference),
+        "warning": change.warning,
+    }
     return {
         "name": change.name,
         "regressions": [asdict(regression) for regression in change.regressions()],
@@ -79,7 +97,7 @@ def _encode(change: Change) -> dict[str, Any]:
         "thresholds": asdict(change.thresholds),
         "base": encode(change.base),
         "head": encode(change.head),
-    }
+    } | {name: value for name, value in later.items() if value}
 
 
 def _decode(case: dict[str, Any]) -> Change:
@@ -90,4 +108,7 @@ def _decode(case: dict[str, Any]) -> Change:
         case["log_ratios"],
         case["base_seconds"],
         case["time"] and Estimate(**case["time"]),
+        mean_time=Estimate(**case["mean_time"]) if "mean_time" in case else None,
+        difference=decode_check(case["difference"]) if "difference" in case else None,
+        **{name: case[name] for name in _PLAIN_KEYS if name in case},
     )

@@ -13,8 +13,9 @@ Verdict = Literal["faster", "slower", "same", "inconclusive"]
 
 # The chance that a whole run calls any unchanged case slower, if the noise is normal.
 FALSE_ALARM_RATE = 0.005
+_SHARE_OF_THE_MEANS = 0.1  # Of that chance. The medians get the rest.
 # The numbers of pairs at which the test may stop. The end of the budget is one more look.
-LOOKS = (6, 9, 13, 19, 28, 42, 64)
+LOOKS = (3, 6, 9, 13, 19, 28, 42, 64)
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,12 @@ def is_settled(observations: Sequence[float], threshold: float, cases: int) -> b
     return last or estimate(observations, threshold, cases).verdict != "inconclusive"
 
 
+def cases_for_means(cases: int) -> int:
+    """What to give as `cases` in a test of the mean time."""
+    return round(cases * (1 - _SHARE_OF_THE_MEANS) / _SHARE_OF_THE_MEANS)
+
+
 @cache
 def _critical_value(pairs: int, cases: int) -> float:
-    return -float(special.stdtrit(pairs - 1, FALSE_ALARM_RATE / (cases * (len(LOOKS) + 1))))
+    rate = FALSE_ALARM_RATE * (1 - _SHARE_OF_THE_MEANS)
+    return -float(special.stdtrit(pairs - 1, rate / (cases * (len(LOOKS) + 1))))

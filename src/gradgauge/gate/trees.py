@@ -1,8 +1,6 @@
 """Copies of the measured code at a commit."""
 
-import os
 import pkgutil
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,7 +13,8 @@ from gradgauge.declarations.project import Project
 from gradgauge.errors import UsageError
 from gradgauge.execution.server import scratch_folder
 from gradgauge.execution.tree import Tree
-from gradgauge.git import GitError, git, resolve
+from gradgauge.gate.copies import Copy
+from gradgauge.git import git, outside_a_hook, resolve
 
 WORKING_TREE = "working tree"
 _HARNESS = {"gradgauge"}
@@ -23,31 +22,50 @@ _NOT_THE_PRODUCT = "setup conftest noxfile test tests docs examples benchmarks s
 
 
 @contextmanager
-def exported(project: Project, revision: str | None) -> Iterator[Tree]:
+def exported(project: Project, revision: str | None, python: str | None = None) -> Iterator[Tree]:
     """The project's source at a revision, or as it is now, in a temporary folder."""
+    top = repository(project)
+    assert project.root is not None
+    source = (project.root / project.source).resolve()
+    commit = None if revision is None else resolve(top, revision)
+    with tempfile.TemporaryDirectory(dir=scratch_folder()) as scratch:
+        copy = Copy(top, commit, Path(scratch).resolve() / "tree")
+        failure, generated = "", []
+        if project.build is None:
+            (folder := copy.add(source)).mkdir(parents=True, exist_ok=True)
+            generated = [file.relative_to(folder).as_posix() for file in copy.add_generated(source)]
+        else:
+            folder = copy.folder.with_name("built")
+            failure = _build(copy.add(project.root), folder, project.build, python)
+        modules = pkgutil.iter_modules([str(source), str(folder)])
+        namespaces = (path.name for path in folder.iterdir() if _is_namespace_package(path))
+        packages = sorted({module.name for module in modules}.union(namespaces) - _HARNESS)
+        suite = copy.add(project.suite) if project.suite.is_relative_to(top) else None
+        yield Tree(
+            revision or WORKING_TREE,
+            commit,
+            str(folder),
+            packages,
+            failure,
+            str(suite) if suite and suite.is_dir() else None,
+            generated,
+            copy.gaps,
+        )
+
+
+def repository(project: Project) -> Path:
+    """The one whose commits are compared. A source that is a submodule follows the project's."""
     if project.root is None:
         raise UsageError(
             "this needs a project in git, with a suite. `gradgauge init` sets one up; or give "
             "--optimizer or --function"
         )
-    source = (project.root / project.source).resolve()
-    commit = None if revision is None else resolve(source, revision)
-    with tempfile.TemporaryDirectory(dir=scratch_folder()) as scratch:
-        folder = Path(scratch).resolve() / "tree"
-        folder.mkdir()
-        origin = source if project.build is None else project.root
-        if commit is None:
-            _copy_working_files(origin, folder)
-        else:
-            _copy_commit(origin, commit, folder)
-        failure = ""
-        if project.build is not None:
-            copy, folder = folder, folder.with_name("built")
-            failure = _build(copy, folder, project.build)
-        modules = pkgutil.iter_modules([str(source), str(folder)])
-        namespaces = (path.name for path in folder.iterdir() if _is_namespace_package(path))
-        packages = sorted({module.name for module in modules}.union(namespaces) - _HARNESS)
-        yield Tree(revision or WORKING_TREE, commit, str(folder), packages, failure)
+    top = Path(git(project.root / project.source, "rev-parse", "--show-toplevel")).resolve()
+    while not project.root.is_relative_to(top) and (
+        outer := git(top, "rev-parse", "--show-superproject-working-tree")
+    ):
+        top = Path(outer).resolve()
+    return top
 
 
 def packages_in(source: Path, suite: Path | None = None) -> list[str]:
@@ -59,13 +77,21 @@ def packages_in(source: Path, suite: Path | None = None) -> list[str]:
     ]
 
 
-def _build(copy: Path, target: Path, arguments: tuple[str, ...]) -> str:
+def _build(copy: Path, target: Path, arguments: tuple[str, ...], python: str | None) -> str:
     """Why it failed, if it did."""
     target.mkdir()
-    command = [sys.executable, "-m", "pip", "install", "--no-deps", "--disable-pip-version-check"]
+    command = [
+        python or sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--disable-pip-version-check",
+    ]
     finished = subprocess.run(
         [*command, "--target", str(target), *arguments, str(copy)],
-        env={"SETUPTOOLS_SCM_PRETEND_VERSION": "0"} | os.environ,  # The copy has no git history.
+        # The copy has no git history.
+        env={"SETUPTOOLS_SCM_PRETEND_VERSION": "0"} | outside_a_hook(),
         capture_output=True,
         text=True,
         errors="replace",
@@ -82,25 +108,3 @@ def _is_namespace_package(path: Path) -> bool:
         return False
     installed = PathFinder.find_spec(path.name)
     return installed is None or installed.origin is None
-
-
-def _copy_working_files(source: Path, folder: Path) -> None:
-    listed = git(source, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
-    for name in filter(None, listed.split("\0")):
-        if (source / name).is_file() and "__pycache__" not in name:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(source / name, folder / name)
-
-
-def _copy_commit(source: Path, commit: str, folder: Path) -> None:
-    top = Path(git(source, "rev-parse", "--show-toplevel"))
-    tree = f"{commit}:{git(source, 'rev-parse', '--show-prefix')}"
-    try:
-        git(top, "rev-parse", "--verify", tree)
-    except GitError:  # The commit is older than the folder.
-        return
-    # Through an index of our own. `git archive` would leave out what is marked export-ignore.
-    index = {"GIT_INDEX_FILE": str(folder.with_name("index"))}
-    plain = ("-c", "core.splitIndex=false", "-c", "core.sparseCheckout=false")
-    git(top, *plain, "read-tree", tree, **index)
-    git(top, *plain, "checkout-index", "--all", f"--prefix={folder}/", **index)

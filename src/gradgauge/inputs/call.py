@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgauge.accuracy.tensors import raw_bytes
 from gradgauge.torch_internals import leaves, map_tensors
 
 # Inputs by name. Each is a tensor, or a pytree of tensors and plain values.
@@ -81,8 +82,7 @@ class Call:
         """The size, and a checksum that shows whether two runs had the same bits."""
         tensors, checksum = self.tensors().values(), 0
         for tensor in tensors:
-            flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
-            checksum = zlib.crc32(flat.view(torch.uint8).numpy().data, checksum)
+            checksum = zlib.crc32(raw_bytes(tensor), checksum) if tensor.numel() else checksum
         return {"elements": sum(map(Tensor.numel, tensors)), "checksum": f"{checksum:08x}"}
 
 

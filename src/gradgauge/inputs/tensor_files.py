@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -106,6 +105,8 @@ def _read(path: Path, suffix: str) -> Any:
         return torch.load(path, map_location="cpu", weights_only=True)
     if not zipfile.is_zipfile(path):
         raise ValueError("it is not a zip archive, as numpy.savez writes")
+    import numpy as np
+
     with np.load(path, allow_pickle=False) as archive:
         arrays = {name.removeprefix("arr_"): archive[name] for name in archive.files}
     return {

@@ -34,6 +34,7 @@ class Observations:
     device: Device
     prepared: Prepared | None = None
     first_call: float | None = None
+    held: int = 0  # The bytes that preparing and the first call have left allocated.
     counts: tracing.Counts | None = None
     timer: timing.Timer | None = None
     stream: timing.Timer | None = None  # Of streaming memory, in turns with `timer`.
@@ -47,7 +48,7 @@ class Metric:
     unit: str
     format: Callable[[float], str]
     # The phase of the engine that it needs, and how to read it afterwards. None means no value.
-    phase: Literal["first call", "timing", "accuracy"] | None = None
+    phase: Literal["first call", "retention", "timing", "accuracy"] | None = None
     measure: Callable[[Any], Reading | float | None] = lambda seen: None
     # For a metric that repeats exactly: the most that it may rise to from a value.
     ceiling: Callable[[Thresholds, Any], Any] | None = None
@@ -97,10 +98,16 @@ def _accelerator(device: type[Device]) -> bool:
     return device is not Device
 
 
+def _state(seen: Observations) -> int | None:
+    state = seen.prepared and seen.prepared.state
+    return memory.state_bytes(*state()) if state else None
+
+
 def _memory_ceiling(limits: Thresholds, before: Any) -> Any:
     return before + limits.memory
 
 
+GROWTH_CALLS = 1000  # `memory_growth` is for this many calls.
 _WHOLE = "{:,.0f}".format
 # fmt: off
 METRICS = {metric.name: metric for metric in (
@@ -117,10 +124,15 @@ METRICS = {metric.name: metric for metric in (
         "peak_memory", "bytes", figures.size, "first call",
         lambda seen: memory.true_peak(seen.prepared, seen.device), _memory_ceiling, _timed,
     ),
+    Metric("state_memory", "bytes", figures.size, "first call", _state, _memory_ceiling),
     Metric(
-        "state_memory", "bytes", figures.size, "first call",
-        lambda seen: seen.prepared.state and memory.state_bytes(*seen.prepared.state()),
-        _memory_ceiling,
+        "retained_memory", "bytes", figures.size, "retention",
+        lambda seen: max(seen.held - (_state(seen) or 0), 0), _memory_ceiling, _timed,
+    ),
+    Metric(
+        "memory_growth", "bytes", figures.size, "retention",
+        lambda seen: GROWTH_CALLS * memory.growth(seen.prepared, seen.device), _memory_ceiling,
+        _timed,
     ),
     Metric(
         "operations", "count", _WHOLE, "first call", lambda seen: seen.counts.operations,
@@ -146,7 +158,10 @@ METRICS = {metric.name: metric for metric in (
 )}
 # fmt: on
 ACCURACY = ("error", "bound_used", "update_bias", "update_lost")
-UNTIMED = tuple(name for name, metric in METRICS.items() if metric.phase != "timing")
+# Only the gate takes these, since they need a profiler on the first call.
+RETENTION = tuple(name for name, metric in METRICS.items() if metric.phase == "retention")
+USUAL = tuple(name for name in METRICS if name not in RETENTION)
+UNTIMED = tuple(name for name in USUAL if METRICS[name].phase != "timing")
 
 
 def in_unit(value: float, unit: str) -> str:

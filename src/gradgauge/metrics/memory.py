@@ -1,10 +1,15 @@
 """Tensor bytes: exact and repeatable, unlike the size of a process."""
 
 import ctypes
+import gc
+import math
 import os
 import platform
+import sys
+import tracemalloc
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from types import ModuleType
 
 import torch
@@ -12,7 +17,12 @@ from torch.autograd.profiler import profile
 
 from gradgauge.devices.base import Accelerator, Device
 from gradgauge.drivers.base import Prepared
+from gradgauge.metrics.timing import time_once
 from gradgauge.torch_internals import allocations, inner_tensors
+
+_GROWTH_SECONDS, _MOST_GROWTH_CALLS = 0.02, 20
+_PYTHON_NOISE = 2000  # The bytes by which Python's own tables differ from run to run.
+_FILLING_SECONDS, _FILLINGS = 1.0, 60
 
 
 def true_peak(call: Prepared, device: Device) -> int:
@@ -29,8 +39,60 @@ def true_peak(call: Prepared, device: Device) -> int:
 
 def peak_bytes(run: Callable[[], object], device: Device) -> int:
     """The most that one run holds at once, its result included. It must have run before."""
+    return _allocated(run, device)[0]
+
+
+def held_bytes(run: Callable[[], object], device: Device) -> int:
+    """What a run leaves allocated once its result is gone."""
+
+    def run_and_collect() -> None:
+        run()
+        gc.collect()
+
+    gc.collect()
+    return _allocated(run_and_collect, device)[1]
+
+
+def growth(call: Prepared, device: Device) -> float:
+    """The bytes that each call adds for good, in tensors or in Python's own memory."""
+
+    def repeat(calls: int) -> None:
+        call.refresh()
+        for _ in range(calls):
+            call.run()
+
+    def per_call(held: Callable[[Callable[[], None]], int], noise: int) -> float:
+        # What a call only replaces counts once in both, and so cancels.
+        few, many = (held(partial(repeat, count)) for count in (calls, 2 * calls))
+        return (many - few) / calls if many - few > noise else 0.0
+
+    seconds = max(time_once(call, device), 1e-9)
+    calls = min(math.ceil(_GROWTH_SECONDS / seconds), _MOST_GROWTH_CALLS)
+    total = 0.0
+    for kind in ((partial(held_bytes, device=device), 0), (_python_bytes, _PYTHON_NOISE)):
+        if found := per_call(*kind):  # A history or a cache of bounded size stops growing.
+            for _ in range(min(math.ceil(_FILLING_SECONDS / seconds / calls), _FILLINGS)):
+                repeat(calls)
+            found = min(found, per_call(*kind), per_call(*kind))
+        total += found
+    return total
+
+
+def _python_bytes(run: Callable[[], object]) -> int:
+    tracemalloc.start()
+    try:
+        run()
+        gc.collect()
+        sys._clear_type_cache()  # It holds on to the names of attributes.
+        return tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+
+
+def _allocated(run: Callable[[], object], device: Device) -> tuple[int, int]:
+    """The bytes that a run holds at its peak, and at its end."""
     if isinstance(device, Accelerator):
-        return device.allocator_peak(run)
+        return device.allocated(run)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or every profile prints two lines.
     with profile(use_kineto=True, profile_memory=True) as session:
         run()
@@ -43,7 +105,7 @@ def peak_bytes(run: Callable[[], object], device: Device) -> int:
             peak = max(peak, held)
         else:  # Freeing a block from before the run earns no credit.
             held -= live.pop(address, 0)
-    return peak
+    return peak, held
 
 
 def state_bytes(holder: object, others: object = ()) -> int:

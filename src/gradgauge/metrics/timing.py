@@ -1,6 +1,7 @@
 """The timer behind the command line, asv and pytest-benchmark."""
 
 import gc
+import itertools
 import math
 import random
 import statistics
@@ -8,8 +9,6 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-
-from scipy import special
 
 from gradgauge.devices import Device
 from gradgauge.drivers.base import Prepared
@@ -121,6 +120,6 @@ def time_once(call: Prepared, device: Device, calls: int = 1) -> float:
 def median_interval(samples: list[float]) -> tuple[float, float, float]:
     """The median, and the samples that enclose it with 95% confidence."""
     ordered = sorted(samples)
-    tails = special.bdtr(range(len(ordered)), len(ordered), 0.5)
-    outside = max(int((tails < 0.025).sum()) - 1, 0)
+    ways = itertools.accumulate(math.comb(len(ordered), n) for n in range(len(ordered)))
+    outside = max(sum(each / 2 ** len(ordered) < 0.025 for each in ways) - 1, 0)
     return statistics.median(ordered), ordered[outside], ordered[-1 - outside]

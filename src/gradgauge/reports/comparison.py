@@ -2,44 +2,48 @@
 
 import statistics
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
 from rich.console import Console
 from rich.text import Text
 
+from gradgauge.accuracy.checks import WORST
 from gradgauge.files import write_atomically
 from gradgauge.gate import record
-from gradgauge.gate.changes import Change, Regression, why_not_compared
+from gradgauge.gate.changes import Change, Regression, distinct_regressions, why_not_compared
 from gradgauge.metrics import figures
-from gradgauge.metrics.definitions import METRICS, label
+from gradgauge.metrics.definitions import GROWTH_CALLS, METRICS, label
 from gradgauge.reports.markdown import literal
 from gradgauge.reports.summary import setting_label
 from gradgauge.reports.terminal import plain_table
 
 FILE_NAMES = (record.FILE_NAME, "comparison.md", "junit.xml")
 _HEADINGS = ("base", "ratio", "interval", "time", "peak", "error")
+_MOST_NAMED = 4
+_HOW_TO_ACCEPT = (
+    "If a change is intended, give --accept ROUTINE, or its reason under [tool.gradgauge.accept]."
+)
 
 
 def print_comparison(console: Console, comparison: record.Comparison) -> None:
-    changes = comparison.changes
-    table = plain_table(f"{comparison.head} against {comparison.base}", "case", right=_HEADINGS)
+    table = plain_table(_title(comparison), "case", right=_HEADINGS)
     setting = None
-    for change in changes:
+    for change in _timed(comparison.changes):
         if setting != (setting := change.head.setting):
             table.add_row(Text(f"{setting.routine} {setting_label(setting)}", "cyan"))
         table.add_row(
             f"  {change.head.variant}", *_cells(change), style="red" if change.regressions() else ""
         )
     console.print(table)
-    for change in changes:
-        if change.note:
-            console.print(f"{change.name}: {change.note}", soft_wrap=True)
-        for regression in change.regressions():
-            console.print(
-                f"REGRESSION {change.name}: {describe(regression)}", style="red", soft_wrap=True
-            )
-    console.print(conclusion(changes), style="bold", soft_wrap=True)
+    for line in _packages(comparison):
+        console.print(line, soft_wrap=True)
+    for name, note in _notes(comparison.changes):
+        console.print(f"{name}: {note}", soft_wrap=True)
+    for name, cause in _regressions(comparison.changes):
+        console.print(f"REGRESSION {name}: {cause}", style="red", soft_wrap=True)
+    console.print(conclusion(comparison), style="bold", soft_wrap=True)
 
 
 def write_comparison(comparison: record.Comparison, folder: Path) -> None:
@@ -53,7 +57,14 @@ def describe(regression: Regression) -> str:
     if isinstance(base, str) or isinstance(head, str):
         return f"was {base}, now {head}: {regression.detail}"
     if regression.metric == "time":
-        return f"{head - 1:.1%} slower"
+        return _slower(head)
+    if regression.metric == "mean_time":
+        return f"{_slower(head)} in the mean, since some calls take much longer than the others"
+    if regression.metric == "results":
+        size = f" by {head:.3g} of their norm" * (head < WORST)
+        return f"its results changed{size}: {regression.detail}"
+    if regression.metric == "memory_growth":
+        return f"each call keeps {figures.size((head - base) / GROWTH_CALLS)} more memory"
     if regression.metric == "fallbacks":
         return f"new operations without a kernel on the device: {regression.detail}"
     metric = METRICS[regression.metric]
@@ -63,24 +74,83 @@ def describe(regression: Regression) -> str:
     return f"{name} rose from {metric.format(base)} to {metric.format(head)}"
 
 
-def conclusion(changes: list[Change]) -> str:
-    regressed = sum(bool(change.regressions()) for change in changes)
-    verdicts = Counter(change.time.verdict for change in changes if change.time)
-    text = (
-        f"{regressed} of {len(changes)} cases regressed."
-        if regressed
-        else f"No regression in {len(changes)} cases."
-    )
-    if not regressed and why_not_compared(changes):
-        text = f"No verdict: not all of the {len(changes)} cases could be compared."
-    if unchecked := sum(not change.head.checked for change in changes):
+def conclusion(comparison: record.Comparison) -> str:
+    changes, timed = comparison.changes, _timed(comparison.changes)
+    regressed, further = sum(bool(c.regressions()) for c in timed), comparison.further_cases
+    others = sum(bool(change.regressions()) for change in changes) - regressed
+    text = f"No regression in {len(timed)} cases"
+    text += f", nor in {further} further cases for accuracy." if further else "."
+    if regressed or others:
+        text = f"{regressed} of {len(timed)} cases regressed"
+        text += f", and {others} of {further} further cases for accuracy." if further else "."
+    elif why_not_compared(changes):
+        text = f"No verdict: not all of the {len(timed)} cases could be compared."
+    if new := sum(change.is_new for change in timed):
+        text += f" New, and so compared with nothing: {new}."
+    if unchecked := sum(not change.head.checked for change in timed):
         text += f" Accuracy is unchecked in {unchecked}."
+    verdicts = Counter(change.time.verdict for change in timed if change.time)
     if verdicts:
         counts = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
         text += f" Time: {counts}."
-    if verdicts["inconclusive"]:
+    if verdicts["inconclusive"] and not any(change.undecided for change in timed):
         text += "\nAn inconclusive case does not fail the gate; a larger --budget may settle it."
+    if any(
+        (c.doubt.endswith("declares it") and not c.accepted)
+        or any(r.metric == "results" for r in c.regressions())
+        for c in changes
+    ):
+        text += f"\n{_HOW_TO_ACCEPT}"
     return text
+
+
+def _title(comparison: record.Comparison) -> str:
+    pythons = comparison.environments[0].get("pythons")
+    base, head = (f" in {python}" for python in pythons) if pythons else ("", "")
+    return f"{comparison.head}{head} against {comparison.base}{base}"
+
+
+def _timed(changes: list[Change]) -> list[Change]:
+    return [change for change in changes if not change.accuracy_only]
+
+
+def _packages(comparison: record.Comparison) -> Iterator[str]:
+    if (packages := comparison.packages) is None:
+        return
+    kinds = {
+        "Packages that differ": [f"{n} {a} -> {b}" for n, (a, b) in packages.items() if a and b],
+        "Only at the base": [f"{name} {a}" for name, (a, b) in packages.items() if not b],
+        "Only at the head": [f"{name} {b}" for name, (a, b) in packages.items() if not a],
+    }
+    yield from (f"{title}: {', '.join(names)}." for title, names in kinds.items() if names)
+    if not packages:
+        yield "The two environments have the same packages."
+
+
+def _regressions(changes: list[Change]) -> Iterator[tuple[str, str]]:
+    for change, regression, more in distinct_regressions(changes):
+        yield change.name, describe(regression) + _and_more(more)
+
+
+def _notes(changes: list[Change]) -> Iterator[tuple[str, str]]:
+    """Each kind of note once for a subject."""
+    found: dict[object, list[tuple[Change, str]]] = {}
+    for change in sorted(changes, key=lambda change: change.accuracy_only):
+        quiet = change.accuracy_only and change.note.startswith(("still unchecked", "unchecked"))
+        for note in filter(None, (change.note * (not quiet), change.warning, change.undecided)):
+            found.setdefault((change.subject, note.partition(":")[0]), []).append((change, note))
+    for (change, note), *others in found.values():
+        yield change.name, note + _and_more([other for other, _ in others])
+
+
+def _and_more(others: list[Change]) -> str:
+    names = list(dict.fromkeys(change.head.setting.workload for change in others))
+    listed = ", ".join(names[:_MOST_NAMED]) + " and others" * (len(names) > _MOST_NAMED)
+    return f" (and in {len(others)} more case{'s' * (len(others) > 1)}: {listed})" * bool(others)
+
+
+def _slower(ratio: float) -> str:
+    return f"{ratio - 1:.1%} slower" if ratio < 10 else f"{ratio:,.0f} times slower"
 
 
 def _cells(change: Change) -> list[str]:
@@ -110,24 +180,14 @@ def _cells(change: Change) -> list[str]:
 
 
 def _markdown(comparison: record.Comparison) -> str:
-    changes, title = comparison.changes, f"{comparison.head} against {comparison.base}"
-    lines = [
-        f"### gradgauge: {literal(title)}",
-        "",
-        conclusion(changes),
-        *map(literal, comparison.environments[0].get("notes", ())),
-        "",
-    ]
-    lines += [
-        f"- **{literal(change.name)}**: {literal(describe(regression))}"
-        for change in changes
-        for regression in change.regressions()
-    ]
-    lines += [
-        f"- {literal(change.name)}: {literal(change.note)}" for change in changes if change.note
-    ]
+    changes = comparison.changes
+    remarks = (*comparison.environments[0].get("notes", ()), *_packages(comparison))
+    lines = [f"### gradgauge: {literal(_title(comparison))}", "", conclusion(comparison)]
+    lines += [*map(literal, remarks), ""]
+    lines += [f"- **{literal(name)}**: {literal(text)}" for name, text in _regressions(changes)]
+    lines += [f"- {literal(name)}: {literal(text)}" for name, text in _notes(changes)]
     rows = [("case", *_HEADINGS), ("---", *["--:"] * len(_HEADINGS))]
-    rows += [(literal(change.name), *_cells(change)) for change in changes]
+    rows += [(literal(change.name), *_cells(change)) for change in _timed(changes)]
     table = [f"| {' | '.join(row)} |" for row in rows]
     return "\n".join(
         [*lines, "", "<details><summary>All cases</summary>", "", *table, "", "</details>", ""]
@@ -135,15 +195,21 @@ def _markdown(comparison: record.Comparison) -> str:
 
 
 def _junit(changes: list[Change]) -> str:
+    changes = [change for change in changes if change.regressions() or not change.accuracy_only]
     suite = ElementTree.Element("testsuite", name="gradgauge compare", tests=str(len(changes)))
     for change in changes:
         case = ElementTree.SubElement(
-            suite, "testcase", classname=change.head.setting.routine, name=change.name
+            suite,
+            "testcase",
+            classname=change.head.setting.routine,
+            name=change.name + " (accuracy)" * change.accuracy_only,
         )
         if regressions := change.regressions():
             ElementTree.SubElement(
                 case, "failure", message=_xml_text("; ".join(map(describe, regressions)))
             )
+        elif cause := (change.doubt * (not change.accepted) or change.undecided):
+            ElementTree.SubElement(case, "error", message=_xml_text(cause))
         elif not (change.comparable and change.head.checked) or (
             change.time and change.time.verdict == "inconclusive"
         ):
@@ -151,6 +217,7 @@ def _junit(changes: list[Change]) -> str:
                 case, "skipped", message=_xml_text(change.note or "inconclusive")
             )
     suite.set("failures", str(len(suite.findall("*/failure"))))
+    suite.set("errors", str(len(suite.findall("*/error"))))
     suite.set("skipped", str(len(suite.findall("*/skipped"))))
     root = ElementTree.Element("testsuites")
     root.append(suite)

@@ -38,6 +38,9 @@ class Result:
     saved_case: str | None = None  # The file that holds the inputs, if no workload makes them.
     # In the gate: the files that the worker had imported from its tree, with their digests.
     imported: dict[str, str] | None = None
+    outputs: str | None = None  # In the gate: a digest of all that it computed.
+    # In the gate: the user's files whose code ran. Those of its tree have relative paths.
+    executed: list[str] | None = None
     # The operations that ran on the CPU instead of the device, or on the stand-in would have.
     fallbacks: list[str] | None = None
     flags: list[str] | None = None  # Those that brought the user's own code or inputs.
@@ -143,12 +146,7 @@ def unused_skips(patterns: Iterable[str], results: Iterable[Result]) -> list[str
 def encode(result: Result) -> dict[str, Any]:
     case = {_STORED_NAMES.get(name, name): value for name, value in _plain(Result, result).items()}
     case["metrics"] = {name: _plain(Reading, each) for name, each in result.metrics.items()}
-    case["checks"] = [
-        _plain(Check, check)
-        | {"status": check.status}
-        | ({"limit": vars(check.limit)} if check.limit else {})
-        for check in result.checks
-    ]
+    case["checks"] = list(map(encode_check, result.checks))
     return {**vars(case.pop("setting")), **case}
 
 
@@ -157,15 +155,23 @@ def decode(case: dict[str, Any]) -> Result:
         "setting": build(Setting, case),
         "status": case["status"],
         "metrics": {name: build(Reading, each) for name, each in case["metrics"].items()},
-        "checks": [
-            build(Check, each | {"limit": each.get("limit") and build(Limit, each["limit"])})
-            for each in case["checks"]
-        ],
+        "checks": list(map(decode_check, case["checks"])),
     }
     result: Result = build(
         Result, case | parts | {n: case.get(o) for n, o in _STORED_NAMES.items()}
     )
     return result
+
+
+def encode_check(check: Check) -> dict[str, Any]:
+    limit = {"limit": vars(check.limit)} if check.limit else {}
+    return _plain(Check, check) | {"status": check.status} | limit
+
+
+def decode_check(stored: dict[str, Any]) -> Check:
+    limit = stored.get("limit") and build(Limit, stored["limit"])
+    check: Check = build(Check, stored | {"limit": limit})
+    return check
 
 
 def build(record: Any, stored: dict[str, Any]) -> Any:

@@ -13,7 +13,7 @@ from gradgauge.accuracy.tolerances import HALF_DTYPES, Bound, unit_roundoff
 from gradgauge.cases import Setting
 from gradgauge.declarations.routine import OptimizerRoutine
 from gradgauge.declarations.variant import Variant
-from gradgauge.drivers.base import Driver, Prepared
+from gradgauge.drivers.base import Driver, Outputs, Prepared
 from gradgauge.drivers.optimizers import cycles, trajectory
 from gradgauge.drivers.optimizers.one_step import check_one_step
 from gradgauge.drivers.optimizers.resuming import Resuming
@@ -58,14 +58,31 @@ class OptimizerDriver(Driver[OptimizerRoutine]):
         )
 
     def consult_oracle(self) -> None:
-        steps, oracle = step_count(self.call), self._oracle()
-        stops = trajectory.checkpoints(steps) if "history" in self.call.inputs else [steps]
-        start = self.call.inputs["weights"]
-        self._path = trajectory.follow(Stepper(oracle), stops, start, self.routine)
+        oracle, start = self._oracle(), self.call.inputs["weights"]
+        self._path = trajectory.follow(Stepper(oracle), self._stops(), start, self.routine)
         if self.dtype in HALF_DTYPES:
             trajectory.allow_for_storage(self._path, Stepper(oracle))
         if self.routine.unit_roundoffs:
             self._allow_for_the_gradients()
+
+    def outputs(self, variant: Variant, *, exact: bool = False, chance: int = 0) -> Outputs:
+        setup = self._setup(variant)
+        setup = replace(setup, scenario=replace(setup.scenario, seed=self.seed + chance))
+        if exact:
+            setup = replace(setup, dtype=torch.float64, device="cpu", poses_as=self.dtype)
+        stepper, start, found = Stepper(setup), self.call.inputs["weights"], {}
+        for stop in self._stops():
+            pairs = zip(stepper.advance_to(stop), start, strict=True)
+            found[f"update after step {stop}"] = [now.cpu() - first for now, first in pairs]
+        if stepper.has_modes:
+            stepper.set_mode("eval")
+            pairs = zip(stepper.weights, start, strict=True)
+            found["update after eval()"] = [now.cpu() - first for now, first in pairs]
+        return found
+
+    def _stops(self) -> list[int]:
+        steps = step_count(self.call)
+        return trajectory.checkpoints(steps) if "history" in self.call.inputs else [steps]
 
     def _allow_for_the_gradients(self) -> None:
         oracle = Stepper(replace(self._oracle(), jitter=self._jitter))

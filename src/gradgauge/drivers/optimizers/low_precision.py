@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradgauge.accuracy.checks import Check, Limit
 from gradgauge.accuracy.tensors import all_finite, identical, l2
-from gradgauge.drivers.optimizers.chance import GlobalGenerator
+from gradgauge.drivers.chance import GlobalGenerator
 from gradgauge.drivers.optimizers.stepping import Setup, Stepper, step_count
 from gradgauge.drivers.precision import uncompiled
 from gradgauge.inputs.call import Call

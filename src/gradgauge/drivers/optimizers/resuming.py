@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradgauge.accuracy.checks import WORST, Check
 from gradgauge.accuracy.tensors import identical
-from gradgauge.drivers.optimizers.chance import GlobalGenerator
+from gradgauge.drivers.chance import GlobalGenerator
 from gradgauge.drivers.optimizers.stepping import Setup, Stepper, step_count
 from gradgauge.drivers.precision import uncompiled
 from gradgauge.errors import explain

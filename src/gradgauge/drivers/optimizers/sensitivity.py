@@ -10,7 +10,7 @@ import torch
 from gradgauge.accuracy.checks import PLAINLY_WRONG, Check, Limit
 from gradgauge.accuracy.tensors import l2
 from gradgauge.accuracy.tolerances import HALF_DTYPES, unit_roundoff
-from gradgauge.drivers.optimizers.chance import Noise
+from gradgauge.drivers.chance import Noise
 from gradgauge.drivers.optimizers.stepping import Stepper
 from gradgauge.drivers.optimizers.trajectory import Path
 from gradgauge.drivers.precision import uncompiled

@@ -3,13 +3,13 @@
 import inspect
 import math
 import random
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -272,7 +272,8 @@ class Stepper:
             on_host = self.setup.device == "cpu"  # Seeding absent cards takes a millisecond.
             (torch.default_generator.manual_seed if on_host else torch.manual_seed)(seed)
             random.seed(seed)
-            np.random.seed(seed)
+            if numpy := sys.modules.get("numpy"):
+                numpy.random.seed(seed)
 
 
 def _laid_out(tensors: list[Tensor], layout: str) -> list[Tensor]:

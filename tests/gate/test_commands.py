@@ -9,71 +9,26 @@ import time
 from xml.etree import ElementTree
 
 import pytest
+from toy_project import (
+    COARSER,
+    FAKE_CLOCK,
+    LARGER,
+    RIGHT,
+    SETTINGS,
+    UNTIMED,
+    project_with,
+    regressions,
+    write,
+)
 
 from gradgauge.gate.record import read_comparison
 from gradgauge.gate.sequential import LOOKS
-from support import FIXTURES, commit_all, git, make_project
-
-SUITE = """
-import torch
-from gradgauge import *
-
-def routine(name):
-    return FunctionRoutine(
-        name=name, oracle=lambda x: x / 3, bound=Bound(relative=1e-3),
-        variants=[Variant("ours", f"thirds:{name}", role="subject")],
-        workloads=[Workload("small", lambda chance: {"x": torch.randn(99, generator=chance)})],
-    )
-
-globals().update({name: routine(name) for name in NAMES})
-"""
-RIGHT = "x / 3"
-LARGER = "(torch.empty(250_000), x / 3)[1]"
-COARSER = "x / 3 * (1 + 2**-20)"
-# One pair of workers gives no verdict on time, however fast the machine is.
-UNTIMED = ["--budget", 0]
-SETTINGS = '[tool.gradgauge]\nsuite = "suite"\n[tool.gradgauge.thresholds]\n'
-# In a worker that imports this, time passes only when a subject says so.
-FAKE_CLOCK = """
-now = [0.0]
-time.perf_counter = time.thread_time = lambda: now[0]
-
-def taking(seconds, result):
-    now[0] += seconds
-    return result
-"""
-
-
-def project_with(folder, *names):
-    make_project(folder, SUITE.replace("NAMES", repr(names)))
-    (folder / "src/thirds").mkdir(parents=True)
-    (folder / "pyproject.toml").write_text(SETTINGS)
-    (folder / ".gitignore").write_text("__pycache__\nreports\n")
-    return folder
-
-
-def write(project, preamble="", **bodies):
-    functions = "".join(f"def {name}(x):\n    return {body}\n" for name, body in bodies.items())
-    source = f"import os, time, torch\n{preamble}{functions}"
-    (project / "src/thirds/__init__.py").write_text(source)
-
-
-def regressions(folder):
-    changes = read_comparison(folder / "comparison.json").changes
-    return {c.head.setting.routine: [r.metric for r in c.regressions()] or c.note for c in changes}
+from support import FIXTURES, commit_all, git
 
 
 def repository_state(project):
     files = (path for path in project.rglob("*") if path.is_file())
     return {p: p.read_bytes() for p in files if not {"reports", "__pycache__"} & set(p.parts)}
-
-
-@pytest.fixture
-def simple(tmp_path):
-    project = project_with(tmp_path / "project", "third")
-    write(project, third=RIGHT)
-    commit_all(project, "Right")
-    return project
 
 
 def test_every_kind_of_regression_and_nothing_else(gradgauge, tmp_path, monkeypatch):
@@ -97,11 +52,12 @@ def test_every_kind_of_regression_and_nothing_else(gradgauge, tmp_path, monkeypa
     assert found.pop("broken").startswith("still failed")
     assert found == {
         "same": "", "new": "new", "fixed": "fixed", "larger": ["peak_memory"],
-        "coarser": ["error"], "nan": ["status", "error"], "raises": ["status"],
+        "coarser": ["error"], "nan": ["status", "results", "error"], "raises": ["status"],
         "crashes": ["status"], "gone": ["status"],
     }  # fmt: skip
     assert "6 of 10 cases regressed" in finished.out
-    assert len(ElementTree.parse(project / "reports/compare/junit.xml").findall(".//failure")) == 6
+    failed = ElementTree.parse(project / "reports/compare/junit.xml").findall(".//*[failure]")
+    assert len({case.get("classname") for case in failed}) == 6
     markdown = (project / "reports/compare/comparison.md").read_text()
     assert "peak memory rose by 1 MB" in markdown
     assert "<b>" not in markdown
@@ -127,7 +83,7 @@ def test_each_verdict_on_time_on_a_fake_clock(gradgauge, tmp_path):
     finished = gradgauge("compare", "HEAD", "--budget", 600, cwd=project)
     assert finished.status == 1
     changes = read_comparison(project / "reports/compare/comparison.json").changes
-    times = {change.head.setting.routine: change.time for change in changes}
+    times = {change.head.setting.routine: change.time for change in changes if change.time}
     assert {name: each.ratio for name, each in times.items()} == pytest.approx(ratios)
     assert {name: each.verdict for name, each in times.items()} == {
         "same": "same", "slower": "slower", "faster": "faster", "tolerated": "same",
@@ -154,15 +110,7 @@ def test_a_subject_that_no_commit_could_change_is_refused(gradgauge, simple, mon
     monkeypatch.syspath_prepend(simple / "src")
     finished = gradgauge("compare", "HEAD", *UNTIMED, cwd=simple)
     assert finished.status == 2
-    assert "imports nothing from the folder 'suite'" in finished.err
-
-
-def test_a_base_whose_suite_does_not_load_gives_no_verdict(gradgauge, simple):
-    (simple / "suite/later.py").write_text("from thirds import later")
-    write(simple, third=LARGER, later=RIGHT)
-    finished = gradgauge("compare", "HEAD", *UNTIMED, cwd=simple)
-    assert (finished.status, "No regression" in finished.out) == (2, False)
-    assert "at the base the declarations do not load" in finished.err
+    assert "runs no tracked code from the folder 'suite'" in finished.err
 
 
 def test_a_routine_can_have_its_own_threshold(gradgauge, simple):
@@ -295,6 +243,7 @@ def test_format_version_1_opens_whole():
     stored = FIXTURES / "comparison-v1.json"
     reopened = json.loads(read_comparison(stored).to_json())
     for case in reopened["cases"]:
+        assert case["thresholds"].pop("results") == 1e-4
         for check in case["base"]["checks"] + case["head"]["checks"]:
             assert check.pop("status") == ("ok" if check["bound_used"] <= 1 else "failed")
     assert reopened == json.loads(stored.read_text())

@@ -1,0 +1,92 @@
+"""Other Python environments: finding one, listing its packages, and starting its relay."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+import threading
+from functools import cache
+from pathlib import Path
+
+from gradgauge.errors import UsageError
+from gradgauge.execution.server import LENT, scratch_folder
+from gradgauge.files import cache_folder
+
+_OLDEST = [3, 11]
+_LIST_PACKAGES = """
+import json, platform, re
+from importlib.metadata import distributions
+found = {re.sub("[-_.]+", "-", d.metadata["Name"] or "").lower(): d.version
+         for d in reversed(list(distributions()))}
+print(json.dumps(dict(found, python=platform.python_version())))
+"""
+_relays: dict[str, tuple[subprocess.Popen[str], str]] = {}
+_starting = threading.Lock()
+
+
+def find_interpreter(given: str) -> str:
+    """From a program's name or path, or an environment's folder. Links are not followed."""
+    path = Path(given).expanduser()
+    candidates = (path / "bin/python", path / "Scripts/python", path / "python")
+    found = next(filter(None, map(shutil.which, map(str, candidates))), None)
+    if not (found := found or shutil.which(os.path.expanduser(given))):  # noqa: PTH111
+        raise UsageError(f"{given} is neither a Python interpreter nor an environment's folder")
+    python = str(Path(found).absolute())
+    version = packages_of(python)["python"]
+    if list(map(int, version.split(".")[:2])) < _OLDEST:
+        raise UsageError(f"{given} is Python {version}, and a worker needs 3.11 or newer")
+    return python
+
+
+@cache
+def packages_of(python: str) -> dict[str, str]:
+    """Their versions by name, and that of Python itself."""
+    try:
+        finished = subprocess.run(
+            [python, "-c", _LIST_PACKAGES],
+            cwd=scratch_folder(),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            check=False,
+        )
+        return dict(json.loads(finished.stdout.splitlines()[-1]))
+    except (OSError, ValueError, IndexError):
+        raise UsageError(f"{python} does not run as a Python 3 interpreter") from None
+
+
+def differing_packages(first: str, second: str) -> dict[str, list[str | None]]:
+    old, new = packages_of(first), packages_of(second)
+    names = sorted(old.keys() | new.keys(), key=lambda name: (name != "torch", name))
+    return {n: [old.get(n), new.get(n)] for n in names if n and old.get(n) != new.get(n)}
+
+
+def relay_address(python: str) -> str:
+    """Starts the relay on first use. It ends with this process."""
+    with _starting:
+        if python not in _relays:
+            _relays[python] = _start_relay(python)
+    return _relays[python][1]
+
+
+def _start_relay(python: str) -> tuple[subprocess.Popen[str], str]:
+    # A copy of this package alone, so that nothing else of this environment comes along.
+    folder = Path(tempfile.mkdtemp(dir=scratch_folder()))
+    shutil.copytree(Path(__file__).parents[1], folder / "gradgauge")
+    variables = os.environ | {LENT: scratch_folder(), "GRADGAUGE_CACHE": str(cache_folder())}
+    paths = filter(None, (str(folder), variables.get("PYTHONPATH")))
+    with (folder / "log").open("wb") as log:
+        process = subprocess.Popen(
+            [python, "-P", "-c", "from gradgauge.execution.relay import serve; serve()"],
+            env=variables | {"PYTHONPATH": os.pathsep.join(paths), "TMPDIR": scratch_folder()},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            start_new_session=True,
+        )
+    for line in process.stdout or ():
+        if line.startswith(LENT):  # An import may have printed something first.
+            return process, str(json.loads(line.removeprefix(LENT)))
+    cause = (folder / "log").read_text(errors="replace").strip().rpartition("\n")[2]
+    raise UsageError(f"{python} cannot start a worker: {cause}")

@@ -1,0 +1,109 @@
+"""A worker's part in comparing the outputs of two versions. They travel through files."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gradgauge import engine
+from gradgauge.accuracy.checks import Check
+from gradgauge.cases import Group
+from gradgauge.declarations.fingerprint import fingerprint
+from gradgauge.declarations.routine import Routine
+from gradgauge.declarations.variant import Variant
+from gradgauge.drivers import versions
+from gradgauge.drivers.base import Driver
+from gradgauge.inputs.call import Call
+from gradgauge.results.records import Result
+
+
+def record_digest(driver: Driver[Routine], variant: Variant, result: Result) -> None:
+    with suppress(Exception):  # The checks will tell whether it may raise here.
+        result.outputs = versions.digest(driver.outputs(variant))
+
+
+def record_digest_and_files(driver: Driver[Routine], variant: Variant, result: Result) -> None:
+    with _watching() as files:
+        record_digest(driver, variant, result)
+    result.executed = sorted(files | set(_files_behind(variant)))
+
+
+def save(folder: Path, routine: Routine, group: Group, **how: Any) -> list[Result]:
+    def visit(driver: Driver[Routine], variant: Variant, result: Result) -> None:
+        outputs, exact = versions.best_outputs(driver, variant, exact=True)
+        torch.save([outputs, exact], _file(folder, group, variant.name))
+        if not (file := _file(folder, group)).exists():
+            parts = [dict(part) for part in vars(driver.call).values()]
+            torch.save([parts, _options(routine, group)], file)
+
+    return engine.evaluate(routine, group, (), visit=visit, **how)
+
+
+def compare(
+    folder: Path, limits: dict[str, list[float]], routine: Routine, group: Group, **how: Any
+) -> list[Result]:
+    """On the inputs that the other version had. Each result has one check."""
+    parts, options = _load(_file(folder, group))
+    alike = options == _options(routine, group)
+    workload = replace(routine.workload(group.setting.workload), make=lambda _: Call(*parts))
+
+    def visit(driver: Driver[Routine], variant: Variant, result: Result) -> None:
+        check = Check.unchecked("results", "the two versions get different options")
+        if alike:
+            theirs, exact = _load(_file(folder, group, variant.name))
+            share, error = limits[case_name(group, variant.name)]
+            check = versions.difference(driver, variant, theirs, exact, share, error)
+        result.judge([check])
+
+    on_theirs = replace(routine, workloads=[workload], hard=())
+    return engine.evaluate(on_theirs, group, (), visit=visit, **how)
+
+
+def case_name(group: Group, variant: str) -> str:
+    return f"{group.setting} {variant}"
+
+
+def _file(folder: Path, group: Group, variant: str = "") -> Path:
+    return folder / f"{fingerprint(case_name(group, variant))}.pt"
+
+
+def _load(file: Path) -> Any:
+    return torch.load(file, weights_only=False)  # The other worker has just written it.
+
+
+def _options(routine: Routine, group: Group) -> str:
+    """Those of an optimizer's hard inputs come from its signature, which may have changed."""
+    workload = routine.workload(group.setting.workload)
+    return repr(workload.scenario) + repr(workload.options) * workload.generated
+
+
+@contextmanager
+def _watching() -> Iterator[set[str]]:
+    files, usual = set[str](), sys.getprofile()
+    sys.setprofile(lambda frame, event, argument: files.add(frame.f_code.co_filename))
+    try:
+        yield files
+    finally:
+        sys.setprofile(usual)
+
+
+def _files_behind(variant: Variant) -> Iterator[str]:
+    """Compiled code and a class that only inherits run no line of the files that define them."""
+    target: Callable[..., Any] = variant.resolved()
+    while isinstance(target, partial):
+        target = target.func
+    parts: list[object] = [target]
+    if isinstance(variant.target, str):
+        parts.append(sys.modules[variant.target.partition(":")[0]])
+    if inspect.isfunction(target):
+        names = inspect.getclosurevars(target)
+        used = (*names.globals.values(), *names.nonlocals.values())
+        parts += [part for part in used if not inspect.isfunction(part)]
+    modules = (inspect.getmodule(part) for part in parts)
+    return (file for module in modules if (file := getattr(module, "__file__", None)))

@@ -1,0 +1,146 @@
+"""Comparing what two versions compute: on further inputs, and with each other."""
+
+import tempfile
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from gradgauge.cases import Group
+from gradgauge.declarations.project import Project
+from gradgauge.declarations.routine import Routine
+from gradgauge.execution.outputs import case_name
+from gradgauge.execution.server import scratch_folder
+from gradgauge.gate.changes import Change
+from gradgauge.gate.sides import Case, Side, as_groups, by_case
+from gradgauge.metrics.definitions import ACCURACY
+from gradgauge.results import known
+from gradgauge.results.records import Result
+
+_DIGEST = {"operation": "evaluate_for_the_gate", "metrics": ()}
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    project: Project
+    routines: Mapping[str, Routine]
+    base: Side
+    head: Side
+    jobs: int
+
+    def further_changes(self, groups: Sequence[Group], dtypes: Collection[object]) -> list[Change]:
+        """Only where the head fails, or computes other bits, is the base checked too.
+
+        The bits are compared in `dtypes`, which are pairs of a routine's name and a dtype's. A
+        changed formula shows in one dtype, and the oracle holds the others to the same formula.
+        """
+        usual = [g for g in groups if (g.setting.routine, g.setting.dtype) in dtypes]
+        with self.base.working_on(usual, _DIGEST) as digests:
+            after, before = self._checked(self.head, groups), by_case(digests)
+        known.excuse(after.values(), self.project.known_failures)
+        unclear = [
+            case
+            for case in ((group.setting, name) for group in groups for name in group.variants)
+            if after[case].status in ("failed", "error")
+            or "update_lost" in after[case].metrics
+            or (
+                after[case].outputs != before[case].outputs
+                if case in before
+                else not after[case].outputs
+            )
+        ]
+        before |= self._checked(self.base, as_groups(unclear))
+        changes = [
+            Change(
+                before[case],
+                after[case],
+                self.project.thresholds_for(case[0].routine),
+                accuracy_only=True,
+            )
+            for case in unclear
+        ]
+        for change in changes:
+            change.base.imported = change.head.imported = None  # The timed cases hold them.
+        return list(_without_inherited_faults(changes))
+
+    def compare_outputs(self, changes: list[Change], dtypes: Collection[object]) -> None:
+        differing = [
+            change
+            for change in changes
+            if change.base.outputs and change.head.outputs and not change.doubt
+            if change.base.outputs != change.head.outputs
+            if (change.subject[0], change.head.setting.dtype) in dtypes
+        ]
+        for _, batch in groupby(differing, self._batch):
+            self._compare({change.case: change for change in batch})
+        self._recognise_fixes(changes)
+
+    def _batch(self, change: Change) -> object:
+        """The outputs of a real model are large, so they go to the disk one case at a time."""
+        setting = change.head.setting
+        large = not change.accuracy_only or self._is_for_timing(Group(setting, ()))
+        return change.key if large else setting.routine
+
+    def _compare(self, changes: dict[Case, Change]) -> None:
+        limits = {
+            case_name(Group(setting, ()), name): [change.thresholds.results, _rounding(change)]
+            for (setting, name), change in changes.items()
+        }
+        with tempfile.TemporaryDirectory(dir=scratch_folder()) as folder:
+            request: dict[str, object] = {"operation": "save_outputs", "folder": folder}
+            found = self.head.results(as_groups(list(changes)), request, self.jobs)
+            saved = as_groups([case for case, result in found.items() if result.measurable])
+            request = {"operation": "compare_outputs", "folder": folder, "limits": limits}
+            found |= self.base.results(saved, request, self.jobs)
+        for case, change in changes.items():
+            if found[case].checks:
+                (change.difference,) = found[case].checks
+            elif not change.regressions():
+                change.doubt = f"its results differ from the base's, and then: {found[case].reason}"
+
+    def _recognise_fixes(self, changes: list[Change]) -> None:
+        """A fix also moves results that were within their bound, or that no oracle can judge."""
+        mended = {change.subject for change in changes if change.mends_a_result}
+        for change in changes:
+            trusted = not self.routines[change.subject[0]].oracle_is_subject
+            vouched = change.head.status != "failed" and (trusted or change.accuracy_only)
+            change.fixed = change.results_differ and (
+                change.mends_a_result or (change.subject in mended and vouched)
+            )
+
+    def _checked(self, side: Side, groups: Sequence[Group]) -> dict[Case, Result]:
+        found: dict[Case, Result] = {}
+        for thorough in (True, False):
+            chosen = [group for group in groups if self._is_for_timing(group) != thorough]
+            request = _DIGEST | {"metrics": ACCURACY, "thorough": thorough}
+            # The oracle of a real model takes gigabytes.
+            found |= side.results(chosen, request, self.jobs if thorough else min(self.jobs, 2))
+        return found
+
+    def _is_for_timing(self, group: Group) -> bool:
+        routine = self.routines[group.setting.routine]
+        return bool(routine.hard) and any(
+            w.name == group.setting.workload for w in routine.workloads
+        )
+
+
+def _rounding(change: Change) -> float:
+    """If both sides are within their bounds, their errors may be nothing but rounding."""
+    sides = change.base, change.head
+    errors = [side.metrics.get("error") for side in sides if side.status != "failed"]
+    return 2 * sum(error.value for error in errors if error)
+
+
+def _without_inherited_faults(changes: list[Change]) -> Iterator[Change]:
+    """A new option brings new cases, in which an old fault shows again."""
+
+    def faults(result: Result) -> set[object]:
+        failed = {check.quantity for check in result.checks if not check.passed}
+        return {result.exception} if result.status == "error" else {*failed}
+
+    old: dict[object, set[object]] = {}
+    for change in (change for change in changes if not change.base.blames_the_setup):
+        old.setdefault(change.subject, set()).update(faults(change.base))
+    for change in changes:
+        only_at_the_head = change.base.stage in ("suite", "workload") or change.is_new
+        if not (only_at_the_head and faults(change.head) <= old.get(change.subject, set())):
+            yield change

@@ -1,0 +1,12 @@
+import pytest
+from toy_project import RIGHT, project_with, write
+
+from support import commit_all
+
+
+@pytest.fixture
+def simple(tmp_path):
+    project = project_with(tmp_path / "project", "third")
+    write(project, third=RIGHT)
+    commit_all(project, "Right")
+    return project
