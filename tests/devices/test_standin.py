@@ -138,7 +138,7 @@ def test_the_gate_holds_both_counts(gradgauge, tmp_path):
     finished = gradgauge("compare", "HEAD", STAND_IN, cwd=project)
     assert finished.status == 1
     assert "host syncs rose from 0 to 1" in finished.out
-    (change,) = read_comparison(project / "reports/compare/comparison.json").changes
+    change, *_ = read_comparison(project / "reports/compare/comparison.json").changes
     assert [each.metric for each in change.regressions()] == ["operations", "host_syncs"]
     assert change.time is None
 

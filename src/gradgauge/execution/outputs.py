@@ -101,6 +101,8 @@ def _files_behind(variant: Variant) -> Iterator[str]:
     parts: list[object] = [target]
     if isinstance(variant.target, str):
         parts.append(sys.modules[variant.target.partition(":")[0]])
+    if variant.needs:
+        parts.append(sys.modules[variant.needs])
     if inspect.isfunction(target):
         names = inspect.getclosurevars(target)
         used = (*names.globals.values(), *names.nonlocals.values())

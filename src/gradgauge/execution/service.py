@@ -74,6 +74,12 @@ class _Unloadable(Exception):
     pass
 
 
+def _declares(routine: Routine, workload: str) -> bool:
+    with suppress(KeyError):
+        return bool(routine.workload(workload))
+    return False
+
+
 def _exists(variant: Variant) -> bool:
     """Code that does not import exists, and its cases will say what is wrong with it."""
     try:
@@ -174,9 +180,7 @@ class Service:
         routine, device = self._routines.get(group.setting.routine), group.setting.device
         if routine is None or not set(group.variants) <= {each.name for each in routine.variants}:
             raise _Unloadable(f"this version does not declare {group.setting}")
-        try:
-            routine.workload(group.setting.workload)
-        except KeyError:
+        if self._tree and not _declares(routine, group.setting.workload):
             lacking = [Result(group.setting, n, routine.variant(n).role) for n in group.variants]
             for result in lacking:
                 result.abandon("this version does not declare it", "workload")
