@@ -14,26 +14,32 @@ ROOT = Path(__file__).parent.parent
 # Those without a backward pass, so that a wrapper can slow the whole of a call by a known share.
 ROUTINES = ("mode", "conjugate_gradient", "sample", "noise_mode")
 
-# Every commit has the wrapper, so that they differ in the planted change alone.
+# Every commit has the wrapper, so that they differ in the planted change alone. Reading a thread's
+# own clock would take longer than 3% of a short call.
 _WRAPPER = """
 
-def _planted(function):
+def _planted(function, starts=False, ends=False):
     import time
 
     def wrapper(*args, **kwargs):
-        start = time.thread_time()
+        global _start
+        if starts:
+            _start = time.perf_counter()
         result = function(*args, **kwargs)
-        end = start + (time.thread_time() - start) * {time_factor}
-        while time.thread_time() < end:
-            pass
+        if ends:
+            end = _start + (time.perf_counter() - _start) * {time_factor}
+            while time.perf_counter() < end:
+                pass
         return result
 
     return wrapper
 
 
-conjugate_gradient = _planted(conjugate_gradient)
+conjugate_gradient = _planted(conjugate_gradient, starts=True, ends=True)
+# A timed call constructs the distribution too.
+CategoricalPd.__init__ = _planted(CategoricalPd.__init__, starts=True)
 for _name in ("mode", "sample", "noise_mode"):
-    setattr(CategoricalPd, _name, _planted(getattr(CategoricalPd, _name)))
+    setattr(CategoricalPd, _name, _planted(getattr(CategoricalPd, _name), ends=True))
 """
 _TIME_FACTORS = {"base": 1.0, "unchanged": 1.0, "2% slower": 1.02, "3% slower": 1.03}
 
