@@ -159,3 +159,11 @@ def test_a_hook_in_a_linked_worktree(compare, simple, tmp_path, monkeypatch):
     monkeypatch.setenv("GIT_DIR", own)
     monkeypatch.setenv("GIT_INDEX_FILE", f"{own}/index")
     assert finds_a_regression_in(linked / "src/thirds/__init__.py", linked, compare)
+
+
+def test_the_bundled_suite_watches_the_default_back_end(compare, checkout):
+    commit_all(checkout, "Right")
+    choice = checkout / "impl/gradgauge_impl/_backend.py"
+    choice.write_text(choice.read_text().replace('backend == "portable"', 'backend != "fused"'))
+    finished = compare(checkout, "--routine=neglogp", "--variant=auto", "--dtype=float32")
+    assert (finished.status, "auto: peak memory rose" in finished.out) == (1, True)
