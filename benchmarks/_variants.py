@@ -4,10 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from gradgauge import Variant
+from gradgauge import Scenario, Variant
 
 EVERY_WIDTH = ("float32", "bfloat16", "float16")
 WITH_BFLOAT16 = ("float32", "bfloat16")
+NEW_GRADIENTS = Scenario(zero_grad="to_none")
 # The default back end runs one of the other two, so one workload of each routine shows which.
 _FOR_THE_DEFAULT = ("256x1000", "256x1000_k5", "2000x50", "1000x256")
 

@@ -19,7 +19,7 @@ from gradgauge import (
 
 from ._compiled import compiled_optimizer
 from ._real import language_model_parameters
-from ._variants import EVERY_WIDTH, ours_and_published
+from ._variants import EVERY_WIDTH, NEW_GRADIENTS, ours_and_published
 
 
 def rule(
@@ -77,6 +77,7 @@ def traffic(weights: list[Tensor], **_: Any) -> int:
 
 
 PRUNING = {"lr": 0.1, "c": 0.005, "mu": 0.6}
+SMALL = models.random_parameters(models.many_small)
 
 grda = OptimizerRoutine(
     name="grda",
@@ -106,7 +107,8 @@ grda = OptimizerRoutine(
             EVERY_WIDTH,
             threaded=True,
         ),
-        Workload("1000x256", models.random_parameters(models.many_small), PRUNING),
+        Workload("1000x256", SMALL, PRUNING),
+        Workload("1000x256_new_gradients", SMALL, PRUNING, scenario=NEW_GRADIENTS),
         Workload("gpt2", models.random_parameters(models.gpt2_small), PRUNING, tier="large"),
         Workload("distilgpt2", language_model_parameters, PRUNING, tier="large"),
     ],

@@ -9,7 +9,7 @@ from gradgauge import OptimizerRoutine, Variant, Workload, hard_histories, model
 
 from ._compiled import compiled_optimizer
 from ._real import language_model_parameters
-from ._variants import EVERY_WIDTH, WITH_BFLOAT16, ours_and_published
+from ._variants import EVERY_WIDTH, NEW_GRADIENTS, WITH_BFLOAT16, ours_and_published
 
 
 def rule(
@@ -107,6 +107,7 @@ rmsprop = OptimizerRoutine(
         Workload("resnet50_centered", RESNET50, CENTERED, WITH_BFLOAT16, tier="standard"),
         Workload("1000x256", SMALL),
         Workload("1000x256_centered", SMALL, CENTERED),
+        Workload("1000x256_new_gradients", SMALL, scenario=NEW_GRADIENTS),
         Workload("gpt2", GPT2, tier="large"),
         Workload("distilgpt2", language_model_parameters, {"lr": 1e-4}, tier="large"),
     ],

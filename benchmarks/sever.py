@@ -220,6 +220,9 @@ HARD = [
         "clean",
     ),
     HardInputs(synthetic, (2000, 50), (), ["ordinary"], suffix="wide", searched=False),
+    HardInputs(
+        partial(synthetic, common=50), (2000, 130), (), ["ordinary"], suffix="wider", searched=False
+    ),
     hard_inputs("few", partial(synthetic, share=0.02)),
     hard_inputs("many", partial(synthetic, share=0.18, strength=100)),
     hard_inputs("common_gradient", partial(synthetic, common=50)),

@@ -32,6 +32,7 @@ _grda_kernel = partial(Fault, "grda", "fused", "kernels/grda.py")
 _grda = partial(Fault, "grda", "portable", "optim/grda.py")
 _solver = partial(Fault, "conjugate_gradient", "portable", "robust/krylov.py")
 _sever = partial(Fault, "sever", "portable", "robust/filtering.py")
+_masked = partial(Fault, "sever", "portable", "robust/masked.py")
 _log_esp = partial(Fault, "log_esp", "portable", "topk/symmetric.py")
 _loss = partial(Fault, "topk_loss", "portable", "topk/losses.py")
 _INFORMATION, _DRAWING = "categorical/information.py", "categorical/drawing.py"
@@ -105,7 +106,7 @@ FAULTS = [
         "fused",
         "optim/fused.py",
         "strided weights are not written back",
-        "torch._foreach_copy_(batch.params, weights)",
+        "torch._foreach_copy_(tensors[WEIGHT], copies[WEIGHT])",
         "pass",
     ),
     _grda("an off-by-one step count", "((t + 1) ** mu - t**mu)", "((t + 2) ** mu - (t + 1) ** mu)"),
@@ -129,28 +130,26 @@ FAULTS = [
         "i, stop, a - clipped)",
         "i, stop, a - clipped + 1e-30)",
     ),
-    _solver(
-        "an absolute stopping test", "(b / scale * rtol).square().sum()", "1e-10 / scale.square()"
-    ),
-    _solver(
-        "steepest descent",
-        "residual.addcmul(direction, (energy / previous).masked_fill(idle, 0))",
-        "residual",
-    ),
-    _solver("the start is ignored", "    x = x0\n", "    x = None\n"),
+    _solver("an absolute stopping test", "length * max(rtol, info.eps**2)", "1e-5 / scale"),
+    _solver("steepest descent", "taken[-1][0].addcdiv(unit, length) if taken else ", ""),
+    _solver("the start is ignored", "x, eigenvalues = x0,", "x, eigenvalues = None,"),
     Fault(
         "conjugate_gradient",
         "portable",
         "robust/fisher.py",
         "damping counted twice",
-        "+ damping * v\n",
-        "+ 2 * damping * v\n",
+        "beta=damping",
+        "beta=2 * damping",
     ),
     _sever("a skipped round", "for _ in range(rounds):", "for _ in range(rounds - 1):"),
     _sever("no refit", "if refit or x is None:", "if x is None:"),
-    _sever("residuals are not centred", "(values - values.sum() / self.count)", "values"),
-    _sever("the mean counts dropped rows", "max(self.count, 1)", "max(len(indicator), 1)"),
-    _sever("-inf passes for finite", " & matrix.amin(1).isfinite()", ""),
+    _masked("residuals are not centred", "residuals -= self.shares @ ", ""),
+    _masked(
+        "the mean counts dropped rows", "dtype) / max(self.count, 1)", "dtype) / len(self.dropped)"
+    ),
+    _masked("wide residuals are not centred", ".addcmul(self.shares, values.sum(), value=-1)", ""),
+    _masked("-inf passes for finite", " & matrix.amin(1).isfinite()", ""),
+    _masked("scores keep their sign", ".abs_()", ""),
     Fault(
         "sever",
         "portable",
@@ -158,14 +157,6 @@ FAULTS = [
         "an unseeded start",
         "size, generator=generator,",
         "size,",
-    ),
-    Fault(
-        "sever",
-        "portable",
-        "robust/krylov.py",
-        "scores keep their sign",
-        "@ images).abs()",
-        "@ images)",
     ),
     _log_esp("a gradient 0.1% off", ".mul_(ctx.rate)", ".mul_(1.001 * ctx.rate)"),
     _log_esp(
@@ -199,7 +190,7 @@ FAULTS = [
     _loss(
         "the target is its own rival",
         "rows.detach().scatter(1, indices.unsqueeze(1), -math.inf)",
-        "rows.detach()",
+        "rows.detach().clone()",
     ),
     _loss(
         "softplus overflows",
@@ -218,14 +209,7 @@ FAULTS = [
     ),
     _entropy("NaN with a masked action", ".clamp_min(_NEGLIGIBLE_LOGIT)", ""),
     _entropy("small terms are cut off", "_NEGLIGIBLE_LOGIT = -1e3", "_NEGLIGIBLE_LOGIT = -16.0"),
-    Fault(
-        "entropy",
-        "portable",
-        "categorical/distributions.py",
-        "half types compute in half",
-        "return widen(self._logits())",
-        "return self._logits()",
-    ),
+    _entropy("half types compute in half", "    logits = widen(logits)\n", ""),
     _mode("a fully masked row gives class 0", "index.where(best > -math.inf, NO_CLASS)", "index"),
     _sample(
         "a temperature 5% off",

@@ -50,11 +50,12 @@ def test_a_repository_from_its_init_works(gradgauge, release):
 def test_the_series_of_time_and_memory_go_on(release, suite):
     released = json.loads((release / "series_versions.json").read_text())
     folder = (release / "bundled" if suite == "released" else ROOT) / "benchmarks"
-    for routine in load_suite(folder).routines.values():
-        for workload in routine.workloads:
-            if not workload.name.startswith(("distilgpt2", "cartpole")):  # These use `cached`.
-                name = f"{routine.name}.{workload.name}.time"
-                assert series_version(routine, workload, "time") == released[name], name
+    routines = load_suite(folder).routines
+    for name in (name for name in released if name.endswith(".time")):
+        routine, workload, _ = name.split(".")
+        if not workload.startswith(("distilgpt2", "cartpole")):  # These use `cached`.
+            declared = routines[routine]
+            assert series_version(declared, declared.workload(workload), "time") == released[name]
 
 
 def test_its_asv_history_opens_whole(release):

@@ -125,3 +125,31 @@ def test_the_arguments_of_a_custom_operator():
     assert harness.operator_arguments(scaled) == ["x", "by"]
     assert harness.operator_arguments(torch.ops.gradgauge_tests.scaled) == ["x", "by"]
     assert harness.operator_arguments(torch.sin) is None
+
+
+def test_the_features_of_a_tensor():
+    def features(x):
+        tests = "is_ordinary_cpu_tensor", "is_eager_cpu_tensor", "is_lazy", "owns_memory"
+        return [getattr(routines, name)(x) for name in tests]
+
+    x = torch.ones(2)
+    assert features(x) == features(x.clone().requires_grad_()) == [True, True, False, True]
+    assert features(torch.tensor([1j]).conj().imag) == [True, False, True, True]
+    assert features(torch._efficientzerotensor(2)) == [True, False, True, False]
+    assert features(x.to_sparse()) == features(x.to("meta")) == [False] * 4
+
+
+def test_recording_a_graph():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    assert not routines.is_recording()
+    assert make_fx(lambda x: x + routines.is_recording())(torch.zeros(()))(torch.zeros(())) == 1
+
+
+def test_working_below_autograd():
+    x = torch.ones(2, requires_grad=True)
+    with routines.untracked(x):
+        doubled = 2 * x
+    assert not doubled.requires_grad
+    assert not doubled.is_inference()
+    assert (2 * x).requires_grad

@@ -6,6 +6,9 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
+from gradgauge_impl._boundary import check_storage
+from gradgauge_impl._rows import Labels
+
 FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -17,6 +20,7 @@ def check_floating(name: str, tensor: Tensor) -> None:
         raise ValueError(
             f"{name} must be float64, float32, float16 or bfloat16, got {tensor.dtype}"
         )
+    check_storage(name, tensor)
 
 
 def check_class_scores(name: str, tensor: Tensor) -> None:
@@ -38,6 +42,13 @@ def check_class_indices(name: str, indices: Tensor, scores: Tensor) -> None:
         )
     if indices.device != scores.device:
         raise ValueError(f"{name} must be on {scores.device}, got {indices.device}")
+    check_storage(name, indices)
+
+
+def checked_labels(name: str, indices: Tensor, scores: Tensor, ignore_index: int) -> Labels:
+    check_class_indices(name, indices, scores)
+    check_count("ignore_index", ignore_index, -(2**63), 2**63 - 1)
+    return Labels(indices, int(ignore_index))
 
 
 def check_number(name: str, value: float, low: float = 0, high: float = math.inf) -> None:
@@ -52,5 +63,6 @@ def check_number(name: str, value: float, low: float = 0, high: float = math.inf
 
 
 def check_count(name: str, value: int, low: int = 0, high: float = math.inf) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= value <= high:
+    whole = type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
+    if not whole or not low <= value <= high:
         raise ValueError(f"{name} must be an integer in [{low}, {high}], got {value!r}")

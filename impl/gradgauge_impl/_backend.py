@@ -7,7 +7,8 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from gradgauge_impl._torch_internals import is_transforming
+from gradgauge_impl._boundary import PLAIN_TYPES, is_readable
+from gradgauge_impl._torch_internals import is_recording, is_transforming
 
 Backend = Literal["auto", "portable", "fused"]
 _BACKENDS = get_args(Backend)
@@ -34,13 +35,20 @@ def use_fused(backend: Backend, *tensors: Tensor, obstacle: str | None = None) -
 
 
 def _obstacle(tensors: tuple[Tensor, ...]) -> str | None:
-    for tensor in tensors:
-        if tensor.device.type != "cpu":
-            return f"the kernels run on the CPU and a tensor is on {tensor.device}"
-        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
-            return f"a tensor is sparse or of a subclass ({type(tensor).__name__})"
-        if tensor.dtype == torch.float16 and not _CONVERTS_FLOAT16:
-            return "this processor has no float16 conversion instructions"
     if is_transforming():
         return "the kernels do not work under torch.func or forward-mode differentiation"
-    return "torch.jit.trace cannot record a kernel" if torch.jit.is_tracing() else None  # type: ignore[attr-defined, no-untyped-call]
+    # The compiler sees a kernel as one operation, which checks its tensors when it runs.
+    eager = not torch.compiler.is_compiling()
+    for tensor in tensors:
+        if not tensor.is_cpu:
+            return f"the kernels run on the CPU and a tensor is on {tensor.device}"
+        plain = type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided
+        if not plain or (eager and not is_readable(tensor)):
+            return (
+                f"a tensor is sparse, wraps another or is of a subclass ({type(tensor).__name__})"
+            )
+        if tensor.dtype == torch.float16 and not _CONVERTS_FLOAT16:
+            return "this processor has no float16 conversion instructions"
+    return (
+        "torch.jit.trace and make_fx cannot record a kernel" if eager and is_recording() else None
+    )

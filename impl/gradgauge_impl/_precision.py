@@ -18,7 +18,19 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def widen(tensor: Tensor) -> Tensor:
-    return tensor.to(compute_dtype(tensor.dtype))
+    wide = compute_dtype(tensor.dtype)
+    return tensor if tensor.dtype == wide else tensor.to(wide)
+
+
+def as_loss(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """In the inputs' dtype, but under autocast no narrower than float32, as torch's losses are."""
+    if any_autocast_enabled() and _autocasts(values.device.type):
+        dtype = compute_dtype(dtype)
+    return values if values.dtype == dtype else values.to(dtype)
+
+
+def _autocasts(kind: str) -> bool:
+    return kind != "meta" and torch.is_autocast_enabled(kind)
 
 
 def without_autocast(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -29,7 +41,7 @@ def without_autocast(function: Callable[Arguments, Result]) -> Callable[Argument
         if any_autocast_enabled():
             tensors = (each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
             kind = next((tensor.device.type for tensor in tensors), "cpu")
-            if kind != "meta" and torch.is_autocast_enabled(kind):
+            if _autocasts(kind):
                 with torch.autocast(kind, enabled=False):
                     return function(*args, **kwargs)
         return function(*args, **kwargs)

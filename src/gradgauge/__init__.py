@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 __all__ = [  # noqa: F405
     "Bound", "Call", "Check", "Evaluation", "FunctionRoutine", "HardInputs", "Inputs",
-    "Limit", "OptimizerRoutine", "Probe", "SamplerRoutine", "Unavailable", "UsageError",
-    "Variant", "Workload", "assert_accurate", "cached", "function_routine", "grade",
-    "hard_histories", "invariants", "load", "measure", "models", "optimizer_routine",
-    "regimes", "stepwise",
+    "Limit", "OptimizerRoutine", "Probe", "SamplerRoutine", "Scenario", "Unavailable",
+    "UsageError", "Variant", "Workload", "assert_accurate", "cached", "function_routine",
+    "grade", "hard_histories", "invariants", "load", "measure", "models",
+    "optimizer_routine", "regimes", "stepwise",
 ]  # fmt: skip
 
 

@@ -20,6 +20,7 @@ from gradgauge.declarations.routine import Evaluation as Evaluation
 from gradgauge.declarations.routine import FunctionRoutine as FunctionRoutine
 from gradgauge.declarations.routine import OptimizerRoutine as OptimizerRoutine
 from gradgauge.declarations.routine import SamplerRoutine as SamplerRoutine
+from gradgauge.declarations.scenario import Scenario as Scenario
 from gradgauge.declarations.variant import Variant as Variant
 from gradgauge.declarations.workload import Workload as Workload
 from gradgauge.errors import Unavailable as Unavailable

@@ -92,6 +92,8 @@ def open_driver(routine: Routine, setting: Setting, seed: int = 0) -> Driver[Rou
 def series_version(routine: Routine, workload: Workload, metric: str) -> str:
     """Changes with the inputs, options and method. For the error, also with the oracle."""
     parts = [_METHOD_VERSION, workload.make, workload.options, getattr(routine, "gradients", ())]
+    if workload.scenario.zero_grad == "to_none":
+        parts.append("new gradient tensors")
     if metric == "error":
         parts += [routine.oracle, getattr(routine, "judge", None), workload.draws]
     return fingerprint(*parts)

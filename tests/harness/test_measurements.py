@@ -6,11 +6,12 @@ import torch
 from benchmarks.categorical import entropy
 from benchmarks.rmsprop import rmsprop
 
-from gradgauge import Variant, Workload
+from gradgauge import Scenario, Variant, Workload
 from gradgauge.cases import Setting
 from gradgauge.devices import open_device
 from gradgauge.drivers.base import Prepared
 from gradgauge.engine import open_driver
+from gradgauge.execution import turns
 from gradgauge.inputs.call import copy_to
 from gradgauge.metrics import memory, timing
 from support import checks_on, failures, randn
@@ -123,3 +124,23 @@ def test_copies_keep_their_strides():
     copy = copy_to(view, torch.bfloat16, "cpu")
     assert copy.stride() == view.stride()
     assert torch.equal(copy, view.bfloat16())
+
+
+@pytest.mark.parametrize("zero_grad", ["", "to_none"])
+def test_after_zero_grad_every_timed_step_has_new_gradient_tensors(zero_grad):
+    seen = []
+
+    class Watching(torch.optim.SGD):
+        def step(self):
+            seen.append(self.param_groups[0]["params"][0].grad)
+
+    inputs = {"weights": [randn(3)], "grads": [randn(3)]}
+    workload = Workload("w", lambda _: inputs, scenario=Scenario(zero_grad=zero_grad))
+    driver = open_driver(
+        replace(rmsprop, workloads=[workload]), Setting("rmsprop", "w", "float32", "cpu", 1), 0
+    )
+    timer = timing.Timer(driver.prepare(Variant("watching", Watching)), driver.device)
+    timer.sample()
+    turns.sample(timer, 3)
+    turns.in_a_row(timer, 3)
+    assert len(set(map(id, seen))) == (len(seen) if zero_grad else 1)

@@ -1,6 +1,7 @@
 """What every optimizer of ours must do, in both forms."""
 
 import copy
+import inspect
 import io
 import multiprocessing
 from functools import partial
@@ -11,7 +12,10 @@ from benchmarks.grda import grda
 from benchmarks.rmsprop import rmsprop
 from torch import nn
 
+from gradgauge.devices import open_device
+from gradgauge.metrics.memory import peak_bytes
 from gradgauge_impl import GRDA, FusedRMSprop
+from gradgauge_impl.optim import chunks
 from support import BACKENDS, DTYPES, checks_on, failures, randn
 
 RECIPES = {
@@ -359,3 +363,38 @@ def test_the_kernel_survives_a_fork_after_threads():
     child.join(60)
     child.kill()
     assert child.exitcode == 0
+
+
+def test_rmsprop_takes_the_arguments_of_torchs_in_their_order():
+    theirs = list(inspect.signature(torch.optim.RMSprop).parameters)
+    assert list(inspect.signature(FusedRMSprop).parameters)[: len(theirs)] == theirs
+    train(
+        FusedRMSprop([parameter(3)], **torch.optim.RMSprop([parameter(3)], foreach=True).defaults)
+    )
+
+
+@pytest.mark.parametrize("name", ["capturable", "differentiable"])
+def test_rmsprop_refuses_by_name_what_it_cannot_do(name):
+    with pytest.raises(ValueError, match=f"{name}=True"):
+        FusedRMSprop([parameter(1)], **{name: True})
+    with pytest.raises(ValueError, match=f"{name}=True"):
+        FusedRMSprop([{"params": [parameter(1)], name: True}])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_chunks_bound_the_portable_steps_memory_and_change_nothing(recipe, dtype, monkeypatch):
+    def run():
+        shapes = [(3,), (2, 3, 1000), (7000,), (0, 4), (1, 50, 50), (), (300,)]
+        params = [parameter(*shape, dtype=dtype) for shape in shapes]
+        params.append(nn.Parameter(randn(90, 80, dtype=dtype).T))
+        optimizer = recipe[0](params, **recipe[2], backend="portable")
+        params[0].grad = torch.ones_like(params[0])
+        optimizer.step()  # Its step count, and so its threshold, now differs from the others'.
+        train(optimizer)
+        return params, peak_bytes(optimizer.step, open_device("cpu"))
+
+    whole, _ = run()
+    monkeypatch.setattr(chunks, "_ELEMENTS_PER_THREAD", 512)
+    chunked, peak = run()
+    torch.testing.assert_close(chunked, whole)
+    assert peak <= 5 * 4 * 512

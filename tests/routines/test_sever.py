@@ -13,7 +13,7 @@ from gradgauge.declarations.invariants import Outputs
 from gradgauge.devices import open_device
 from gradgauge.metrics.memory import peak_bytes
 from gradgauge_impl import fisher_vector_product
-from support import DTYPES, failures, randn, seeded
+from support import BACKENDS, DTYPES, failures, randn, seeded
 
 
 @pytest.fixture
@@ -171,3 +171,54 @@ def test_empty_tiny_and_zero_inputs(sever, shape):
 def test_bad_input_is_named(sever, change, name):
     with pytest.raises(ValueError, match=name):
         sever(**{"loss_grad": torch.ones(8, 2), "grad_logp": torch.ones(8, 2)} | change)
+
+
+@pytest.mark.parametrize("shape", [(100, 21), (300, 140), (30, 6)])
+@pytest.mark.parametrize("options", [{}, {"normalize": True}, {"damping": 0.0}])
+def test_the_back_ends_keep_the_same_rows(shape, options):
+    for seed in range(12):
+        inputs = randn(*shape, seed=seed), randn(*shape, seed=100 + seed)
+        fused, portable = (gradgauge_impl.sever(*inputs, **options, backend=b) for b in BACKENDS)
+        assert fused.kept.tolist() == portable.kept.tolist()
+        assert (fused.direction - portable.direction).norm() < 1e-4 * fused.direction.norm()
+
+
+def test_of_rows_that_tie_the_first_ones_go(sever):
+    loss_grad = torch.zeros(20, 2)
+    loss_grad[[3, 8, 15], 0] = 4.0
+    kept = sever(loss_grad, torch.zeros(20, 2), rounds=1, fraction=0.1).kept
+    assert set(range(20)) - set(kept.tolist()) == {3, 8}
+
+
+SINGULAR = {
+    "wide": lambda seed: randn(5, 20, seed=seed),
+    "one row": lambda seed: randn(1, 3, seed=seed),
+    "low rank": lambda seed: randn(50, 3, seed=seed).round() @ randn(3, 12, seed=seed + 50).round(),
+    "repeated column": lambda seed: randn(40, 4, seed=seed)[:, [0, 1, 2, 3, 0]],
+    "zero column": lambda seed: randn(40, 5, seed=seed) * torch.tensor([1, 1, 0, 1, 1]),
+    "zero": lambda seed: torch.zeros(4, 3),
+    "no rows": lambda seed: torch.zeros(0, 3),
+}
+
+
+@pytest.mark.parametrize("matrix", SINGULAR)
+@pytest.mark.parametrize("nsteps", [10, 100])
+@pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-2), (torch.float64, 1e-7)])
+def test_a_breakdown_gives_the_nearest_least_squares_solution(
+    conjugate_gradient, matrix, nsteps, warm, dtype, tolerance
+):
+    for seed in range(8):
+        grad_logp = SINGULAR[matrix](seed).double()
+        b, x0 = randn(2, grad_logp.shape[1], seed=seed + 9).double()
+        fisher, x0 = grad_logp.T @ grad_logp, x0 * warm
+        right = x0 + torch.linalg.pinv(fisher, hermitian=True, rtol=1e-12) @ (b - fisher @ x0)
+        given = (each.to(dtype) for each in (grad_logp, b, x0)[: 2 + warm])
+        x = conjugate_gradient(*given, nsteps=nsteps, damping=0)
+        assert (x - right).norm() <= tolerance * right.norm()
+
+
+def test_a_small_column_is_no_breakdown(conjugate_gradient):
+    grad_logp = torch.diag(torch.tensor([1.0, 1e-5]))
+    x = conjugate_gradient(grad_logp, torch.ones(2), damping=0)
+    torch.testing.assert_close(x, torch.tensor([1.0, 1e10]), rtol=1e-3, atol=0)

@@ -8,15 +8,17 @@ from typing import Any, Self
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.distributions import Categorical, register_kl
 
-from gradgauge_impl._arguments import check_class_indices, check_class_scores
+from gradgauge_impl._arguments import check_class_scores, checked_labels
 from gradgauge_impl._backend import Backend, check_backend, use_fused
-from gradgauge_impl._precision import widen
-from gradgauge_impl._rows import Reduction, reduce_rows
+from gradgauge_impl._precision import as_loss, widen
+from gradgauge_impl._rows import IGNORE_INDEX, Labels, Reduction, reduce_rows
 from gradgauge_impl._torch_internals import any_true
 from gradgauge_impl.categorical import drawing, fused, information
 
 Choice = Tensor | tuple[Tensor, dict[str, NDArray[Any]]]
+_IGNORE_NOTHING = 2**63 - 1
 
 
 class Pd(ABC):
@@ -70,20 +72,17 @@ class _Categorical(Pd):
     def _fuses(self, *others: Tensor) -> bool:
         return use_fused(self.backend, self._source(), *others)
 
-    def neglogp(self, actions: Tensor, reduction: Reduction = "mean") -> Tensor:
-        check_class_indices("actions", actions, self._source())
-        if self._fuses(actions):
-            values = fused.neglogp(self._logits(), actions)
-        else:
-            values = information.neglogp(self._wide_logits(), actions)
-        return reduce_rows(values, reduction).to(self._source().dtype)
+    def neglogp(
+        self, actions: Tensor, reduction: Reduction = "mean", *, ignore_index: int = IGNORE_INDEX
+    ) -> Tensor:
+        """-log p(action). A row whose action is `ignore_index` gives 0, and no mean counts it."""
+        labels = checked_labels("actions", actions, self._source(), ignore_index)
+        values = (fused if self._fuses(actions) else information).neglogp(self._logits(), labels)
+        return as_loss(reduce_rows(values, reduction, labels), self._source().dtype)
 
     def entropy(self, reduction: Reduction = "mean") -> Tensor:
-        if self._fuses():
-            values = fused.entropy(self._logits())
-        else:
-            values = information.entropy(self._wide_logits())
-        return reduce_rows(values, reduction).to(self._source().dtype)
+        values = (fused if self._fuses() else information).entropy(self._logits())
+        return as_loss(reduce_rows(values, reduction), self._source().dtype)
 
     def mode(self, viz: bool = False) -> Choice:
         logits = self._logits().detach()
@@ -140,7 +139,7 @@ class CategoricalPd(_Categorical):
         return self.logits
 
 
-class CategoricalPdPytorch(_Categorical, torch.distributions.Categorical):  # type: ignore[misc]
+class CategoricalPdPytorch(_Categorical, Categorical):  # type: ignore[misc]
     """The same distribution as a `torch.distributions.Categorical` that can be updated.
 
     Small probabilities are not clamped, and `mode` is a method where torch has a property.
@@ -201,8 +200,9 @@ class CategoricalPdPytorch(_Categorical, torch.distributions.Categorical):  # ty
         if value.is_floating_point() and value.is_cpu and any_true(value % 1 != 0):
             raise ValueError("value must hold whole class indices")
         if actions.shape == logits.shape[:-1]:
-            return -self.neglogp(actions.long(), None)
-        return -information.neglogp(widen(logits), actions).to(self._source().dtype)
+            return -self.neglogp(actions.long(), None, ignore_index=_IGNORE_NOTHING)
+        values = information.neglogp(logits, Labels(actions, _IGNORE_NOTHING))
+        return -as_loss(values, self._source().dtype)
 
     def expand(self, batch_shape: Sequence[int], _instance: Self | None = None) -> Self:
         expanded = _instance or type(self)(backend=self.backend)
@@ -229,6 +229,23 @@ class CategoricalPdPytorch(_Categorical, torch.distributions.Categorical):  # ty
         wide = widen(self._source())
         impossible = wide == 0  # Keep log away from these, or their gradient would be 0 * inf.
         return wide.masked_fill(impossible, 1).log().masked_fill(impossible, -math.inf)
+
+
+def _kl_divergence(first: Categorical, second: Categorical) -> Tensor:
+    # torch's own rule needs the finite logits that its clamping gives a probability of 0.
+    values = information.kl_divergence(_log_probabilities(first), _log_probabilities(second))
+    return as_loss(values, torch.promote_types(first._param.dtype, second._param.dtype))
+
+
+register_kl(CategoricalPdPytorch, CategoricalPdPytorch)(_kl_divergence)
+register_kl(CategoricalPdPytorch, Categorical)(_kl_divergence)
+register_kl(Categorical, CategoricalPdPytorch)(_kl_divergence)
+
+
+def _log_probabilities(distribution: Categorical) -> Tensor:
+    if isinstance(distribution, CategoricalPdPytorch):
+        return information.log_softmax(distribution._wide_logits())
+    return widen(distribution.logits).masked_fill(distribution.probs == 0, -math.inf)
 
 
 def present(choice: Tensor, viz: bool, **tensors: Tensor) -> Choice:

@@ -5,23 +5,23 @@ import math
 import torch
 from torch import Tensor
 
+from gradgauge_impl._boundary import operand, own_address
 from gradgauge_impl._compiling import opaque
-from gradgauge_impl._fused_rows import RowKernels, dense, fused_rows
+from gradgauge_impl._fused_rows import RowKernels, fused_rows
 from gradgauge_impl._loading import kernels
-from gradgauge_impl._precision import compute_dtype, widen
+from gradgauge_impl._precision import compute_dtype
+from gradgauge_impl._rows import Labels
 from gradgauge_impl.categorical import drawing, information
 
 _INFORMATION = RowKernels("information", [], 3, "actions")
 
 
-def neglogp(logits: Tensor, actions: Tensor) -> Tensor:
-    return fused_rows(
-        _INFORMATION, lambda x: information.neglogp(widen(x), actions), logits, actions
-    )
+def neglogp(logits: Tensor, actions: Labels) -> Tensor:
+    return fused_rows(_INFORMATION, information.neglogp, logits, actions)
 
 
 def entropy(logits: Tensor) -> Tensor:
-    return fused_rows(_INFORMATION, lambda x: information.entropy(widen(x)), logits)
+    return fused_rows(_INFORMATION, information.entropy, logits)
 
 
 def noise_mode(
@@ -58,21 +58,22 @@ def mode(logits: Tensor) -> Tensor:
 @opaque(_empty_choice_and_noise)
 def _noise_mode(logits: Tensor, key: Tensor, viz: bool) -> tuple[Tensor, Tensor]:
     chosen, noise = _empty_choice_and_noise(logits, key, viz)
-    shown = noise.data_ptr() if viz else 0
+    shown = own_address(noise) if viz else 0
     _launch("noise_mode", _count_shares(logits, work=8), logits, chosen, int(key), shown)
     return chosen, noise
 
 
 @opaque(lambda _, uniforms: uniforms.new_empty(uniforms.shape, dtype=torch.int64))
 def _sample(logits: Tensor, uniforms: Tensor) -> Tensor:
-    uniforms, chosen = dense(uniforms.double()), logits.new_empty(uniforms.shape, dtype=torch.int64)
+    uniforms, levels = operand(uniforms.double())
+    chosen = logits.new_empty(uniforms.shape, dtype=torch.int64)
     shares, size = (
         _count_shares(logits, work=2),
         kernels("drawing").sample_scratch_size(logits.shape[-1]),
     )
     scratch = uniforms.new_empty(shares * size)
     draws = uniforms.numel() // max(math.prod(logits.shape[:-1]), 1)
-    arguments = draws, uniforms.data_ptr(), scratch.data_ptr(), size
+    arguments = draws, levels, own_address(scratch), size
     _launch("sample", shares, logits, chosen, *arguments)
     return chosen
 
@@ -82,9 +83,8 @@ def _count_shares(logits: Tensor, work: int) -> int:
 
 
 def _launch(kernel: str, shares: int, logits: Tensor, chosen: Tensor, *others: int) -> None:
-    logits, rows, classes = dense(logits), math.prod(logits.shape[:-1]), logits.shape[-1]
-    run, prototype = (
-        getattr(kernels("drawing"), kernel),
-        kernels("elements").PROTOTYPES[logits.dtype],
-    )
-    run(shares, prototype, rows, classes, logits.data_ptr(), chosen.data_ptr(), *others)
+    logits, address = operand(logits)
+    rows, classes = math.prod(logits.shape[:-1]), logits.shape[-1]
+    run = getattr(kernels("drawing"), kernel)
+    prototype = kernels("elements").PROTOTYPES[logits.dtype]
+    run(shares, prototype, rows, classes, address, own_address(chosen), *others)

@@ -8,7 +8,7 @@ from numba import types
 from numba.extending import overload
 
 from gradgauge_impl.kernels.compiler import inlined
-from gradgauge_impl.kernels.vectors import convert, multiply_add, reinterpret, where
+from gradgauge_impl.kernels.vectors import convert, library_log, multiply_add, reinterpret, where
 
 _LN2 = math.log(2)
 # ln 2 in two parts, the first so short that its product with an exponent is exact.
@@ -42,9 +42,20 @@ def _exp(x: Any) -> Any:
     return exp
 
 
-@inlined
 def log(x: Any) -> Any:
-    """For positive, normal float32."""
+    """For positive, normal numbers."""
+    raise NotImplementedError("only kernels can call this")
+
+
+@overload(log, jit_options={"forceinline": True, "no_cfunc_wrapper": True})
+def _log(x: Any) -> Any:
+    def lane_by_lane(x: Any) -> Any:
+        return library_log(x)
+
+    return _single_log if x.element == types.float32 else lane_by_lane
+
+
+def _single_log(x: Any) -> Any:
     shifted = reinterpret(x) + (0x3F800000 - _ROOT_HALF_BITS)
     power = convert((shifted >> 23) - 127, _SINGLE)
     mantissa = reinterpret((shifted & _MANTISSA_BITS) + _ROOT_HALF_BITS)

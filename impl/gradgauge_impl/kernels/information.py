@@ -1,8 +1,8 @@
 """-log p(action) and the entropy of each row of logits, forward and backward.
 
 The forward pass leaves three numbers for each row: its maximum, the sum of exp(logit - maximum),
-and the mean of logit - maximum. The backward pass takes the exponentials again, which costs less
-than keeping them.
+and the mean of logit - maximum. Each of the three is an array over the rows. The backward pass
+takes the exponentials again, which costs less than keeping them.
 """
 
 import math
@@ -12,12 +12,15 @@ import numpy as np
 
 from gradgauge_impl.kernels.compiler import inlined
 from gradgauge_impl.kernels.elements import DOUBLE, INDEX, advance, narrow, pointer, prefetch, widen
-from gradgauge_impl.kernels.functions import exp
+from gradgauge_impl.kernels.functions import exp, log
 from gradgauge_impl.kernels.threads import Kernel, share_of
+from gradgauge_impl.kernels.tiles import NARROW_ROW, load_columns, new_columns
 from gradgauge_impl.kernels.vectors import (
     LANES,
+    convert,
     lane_numbers,
     largest,
+    load,
     load_until,
     multiply_add,
     spread,
@@ -48,9 +51,14 @@ def row_maximum(row: Any, classes: int, prototype: Any) -> Any:
 
 
 @inlined
-def _shifted(row: Any, start: int, classes: int, maximum: Any) -> Any:
-    shifted = load_until(row, start, classes, -np.inf) - maximum
+def _shift(logits: Any, maximum: Any) -> Any:
+    shifted = logits - maximum
     return where(shifted < _NEGLIGIBLE, _NEGLIGIBLE, shifted)
+
+
+@inlined
+def _shifted(row: Any, start: int, classes: int, maximum: Any) -> Any:
+    return _shift(load_until(row, start, classes, -np.inf), maximum)
 
 
 @inlined
@@ -59,6 +67,29 @@ def _add(running: Any, lost: Any, term: Any) -> Any:
     term += lost
     after = running + term
     return after, term - (after - running)
+
+
+@inlined
+def _parts(memo: int, rows: int) -> Any:
+    first = pointer(memo, DOUBLE)
+    return first, advance(first, rows), advance(first, 2 * rows)
+
+
+@inlined
+def _summarise_narrow_rows(columns: Any, classes: int, labels: Any, prototype: Any) -> Any:
+    """With a row in each lane: the logits at the labels, and the three numbers of the memo."""
+    maximum = chosen = spread(-np.inf, prototype)
+    for column in range(classes):
+        logits = load(columns, column * LANES)
+        maximum = where(logits > maximum, logits, maximum)
+        chosen = where(labels == column, logits, chosen)
+    mass = lost = moment = spread(0, prototype)
+    for column in range(classes):
+        shifted = _shift(load(columns, column * LANES), maximum)
+        weights = exp(shifted)
+        mass, lost = _add(mass, lost, weights)
+        moment = multiply_add(weights, shifted, moment)
+    return chosen, maximum, mass, moment / mass
 
 
 @Kernel
@@ -70,14 +101,36 @@ def forward(
     classes: int,
     logits: int,
     actions: int,
+    ignore_index: int,
     options: Any,
     scratch: int,
     memo: int,
     values: int,
 ) -> None:
     """-log p, or without `actions` the entropy."""
-    zero = spread(0, prototype)
-    for index in share_of(rows, share, shares):
+    zero, own_rows = spread(0, prototype), share_of(rows, share, shares)
+    maxima, masses, means = _parts(memo, rows)
+    if classes <= NARROW_ROW:
+        columns, stop = new_columns(prototype), own_rows.stop
+        for first in range(own_rows.start, stop, LANES):
+            source = advance(pointer(logits, prototype), first * classes)
+            load_columns(columns, source, stop - first, classes)
+            labels = load_until(pointer(actions, INDEX), first, stop if actions else first, 0)
+            chosen, top, sums, centre = _summarise_narrow_rows(columns, classes, labels, prototype)
+            for part, numbers in ((maxima, top), (masses, sums), (means, centre)):
+                store_until(part, first, stop, convert(numbers, DOUBLE))
+            result = where(sums != sums, sums, log(sums))
+            if actions:
+                result = where(labels == ignore_index, 0, result + (top - chosen))
+            else:
+                result -= centre
+            store_until(pointer(values, widen(prototype)), first, stop, result)
+        return
+
+    for index in own_rows:
+        if actions and pointer(actions, INDEX)[index] == ignore_index:
+            pointer(values, widen(prototype))[index] = 0
+            continue
         row = advance(pointer(logits, prototype), index * classes)
         maximum = row_maximum(row, classes, prototype)
         mass, lost_mass, moment, lost_moment = zero, zero, zero, zero
@@ -93,8 +146,7 @@ def forward(
             moment, lost_moment = _add(moment, lost_moment, block_moment)
         normaliser = np.float64(total(mass))
         mean = total(moment) / normaliser
-        kept = advance(pointer(memo, DOUBLE), 3 * index)
-        kept[0], kept[1], kept[2] = maximum, normaliser, mean
+        maxima[index], masses[index], means[index] = maximum, normaliser, mean
         if actions:
             mean = np.float64(widen(row[pointer(actions, INDEX)[index]])) - maximum
         pointer(values, maximum)[index] = math.log(normaliser) - mean
@@ -109,6 +161,7 @@ def backward(
     classes: int,
     logits: int,
     actions: int,
+    ignore_index: int,
     options: Any,
     scratch: int,
     memo: int,
@@ -117,11 +170,17 @@ def backward(
 ) -> None:
     """p - one_hot(action), or without `actions` p * (mean - shifted)."""
     wide, own_rows = widen(prototype), share_of(rows, share, shares)
+    maxima, masses, means = _parts(memo, rows)
     for index in own_rows:
         row = advance(pointer(logits, prototype), index * classes)
         out = advance(pointer(gradient, prototype), index * classes)
-        kept, weight = advance(pointer(memo, DOUBLE), 3 * index), pointer(upstream, wide)[index]
-        maximum, factor, mean = narrow(kept[0], wide), weight / kept[1], narrow(kept[2], wide)
+        if actions and pointer(actions, INDEX)[index] == ignore_index:
+            for start in range(0, classes, LANES):
+                store_until(out, start, classes, spread(0, prototype))
+            continue
+        maximum, mean = narrow(maxima[index], wide), narrow(means[index], wide)
+        weight = pointer(upstream, wide)[index]
+        factor = weight / masses[index]
         action = pointer(actions, INDEX)[index] if actions else 0
         if actions and widen(row[action]) == -np.inf:  # A masked action has no gradient.
             factor, weight = 0.0, wide

@@ -6,6 +6,7 @@
 import math
 from typing import Any
 
+import numpy as np
 from numba.extending import register_jitable
 
 from gradgauge_impl.kernels.compiler import compile_cached, helper
@@ -58,16 +59,51 @@ def conjugate_gradient_step(
     return after
 
 
+@helper
+def _top_eigenpair(matrix: Any, order: int, vector: Any, squarings: int) -> float:
+    """Of the leading block, by repeated squaring, as the portable form finds it."""
+    power, square = matrix[:order, :order].copy(), np.empty((order, order))
+    for _ in range(squarings):
+        trace = 0.0
+        for i in range(order):
+            trace += power[i, i]
+        for i in range(order):
+            for j in range(i + 1):
+                square[i, j] = square[j, i] = _dot(power[i], power[j]) / trace**2
+        power, square = square, power
+    best = 0
+    for i in range(order):
+        best = i if power[i, i] > power[best, best] else best
+    length = math.sqrt(_dot(power[best], power[best]))
+    for i in range(order):
+        vector[i] = power[best, i] / length
+    return _dot(matrix[best, :order], vector[:order]) / vector[best]
+
+
 @compile_cached
-def lanczos_step(step: int, sums: Any, size: float, basis: Any, following: Any) -> Any:
-    """Extends the basis. Returns the diagonal and off-diagonal entries, divided by `size`."""
+def lanczos_step(
+    step: int,
+    sums: Any,
+    size: float,
+    squarings: int,
+    basis: Any,
+    following: Any,
+    tridiagonal: Any,
+    top: Any,
+) -> float:
+    """Extends the basis, and leaves the top eigenvector's coordinates in `top`.
+
+    Returns that vector's residual as a share of its eigenvalue.
+    """
     vector = _joined(sums, len(following))
     for i in range(len(vector)):
         vector[i] /= size
-    diagonal = _dot(vector, basis[step])
+    tridiagonal[step, step] = _dot(vector, basis[step])
     for _ in range(2):
         _orthogonalise(vector, basis, step + 1)
     length = math.sqrt(_dot(vector, vector))
+    tridiagonal[step, step + 1] = tridiagonal[step + 1, step] = length
     for i in range(len(vector)):
         following[i] = basis[step + 1, i] = vector[i] / length
-    return diagonal, length
+    value = _top_eigenpair(tridiagonal, step + 1, top, squarings)
+    return length * abs(top[step] / value)

@@ -88,9 +88,7 @@ def product(
     share: int,
     shares: int,
     prototype: Any,
-    count: int,
-    columns: int,
-    chosen: int,
+    rows: Any,
     backwards: bool,
     matrix: int,
     row_stride: int,
@@ -98,22 +96,24 @@ def product(
     loss_stride: int,
     fitted: int,
     centre: int,
-    vector: int,
-    images: int,
+    vector: Any,
+    multiplies: bool,
+    image: Any,
     scale: float,
-    width: int,
-    partial_sums: int,
-    sums: int,
+    partial_sums: Any,
+    sums: Any,
 ) -> None:
-    """images = M vector, unless there is no vector; then sums[share] = scale * images^T M.
+    """image = M vector, if it `multiplies`; then sums[share] = scale * image^T M.
 
     M is `matrix`, or with `losses` the residuals.
     """
+    count, columns, width = len(rows), len(vector), sums.shape[1]
     samples, residuals = (matrix, row_stride), _residuals(losses, loss_stride, fitted, centre)
     wide, zero = widen(prototype), spread(0, prototype)
-    rows, image, v = pointer(chosen, INDEX), pointer(images, wide), pointer(vector, wide)
-    recent = advance(pointer(partial_sums, wide), share * width)
-    settled = advance(pointer(sums, DOUBLE), share * width)
+    chosen, images = pointer(rows.ctypes.data, INDEX), pointer(image.ctypes.data, wide)
+    v = pointer(vector.ctypes.data, wide)
+    recent = advance(pointer(partial_sums.ctypes.data, wide), share * width)
+    settled = advance(pointer(sums.ctypes.data, DOUBLE), share * width)
     for start in range(0, width, LANES):
         store(recent, start, zero)
         store(settled, start, spread(0, DOUBLE))
@@ -124,9 +124,9 @@ def product(
         i = (groups.stop - 1 - done if backwards else groups.start + done) * _TOGETHER
         # Past the end, the last row stands in with weight 0.
         j, k, m = min(i + 1, last), min(i + 2, last), min(i + 3, last)
-        a, b, c, d = _four_rows(samples, residuals, prototype, rows, i, last)
-        ahead = _four_rows(samples, residuals, prototype, rows, max(i + stride, 0), last)
-        if vector:
+        a, b, c, d = _four_rows(samples, residuals, prototype, chosen, i, last)
+        ahead = _four_rows(samples, residuals, prototype, chosen, max(i + stride, 0), last)
+        if multiplies:
             dot_a, dot_b, dot_c, dot_d = zero, zero, zero, zero
             for start in range(0, columns, LANES):
                 _fetch(ahead[0], residuals, start)
@@ -136,11 +136,11 @@ def product(
                 dot_b = multiply_add(_entries(b, residuals, start, columns), along, dot_b)
                 dot_c = multiply_add(_entries(c, residuals, start, columns), along, dot_c)
                 dot_d = multiply_add(_entries(d, residuals, start, columns), along, dot_d)
-            image[i], image[j] = total(dot_a), total(dot_b)
-            image[k], image[m] = total(dot_c), total(dot_d)
-        of_a, of_b = narrow(scale * image[i], wide), narrow(scale * image[j] * (j > i), wide)
-        of_c = narrow(scale * image[k] * (k > j), wide)
-        of_d = narrow(scale * image[m] * (m > k), wide)
+            images[i], images[j] = total(dot_a), total(dot_b)
+            images[k], images[m] = total(dot_c), total(dot_d)
+        of_a, of_b = narrow(scale * images[i], wide), narrow(scale * images[j] * (j > i), wide)
+        of_c = narrow(scale * images[k] * (k > j), wide)
+        of_d = narrow(scale * images[m] * (m > k), wide)
         for start in range(0, columns, LANES):
             _fetch(ahead[2], residuals, start)
             _fetch(ahead[3], residuals, start)

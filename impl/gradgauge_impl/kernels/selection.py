@@ -21,10 +21,11 @@ from gradgauge_impl.kernels.vectors import (
 
 
 @compile_cached
-def all_within(labels: int, rows: int, classes: int) -> bool:
+def all_within(labels: int, rows: int, classes: int, ignore_index: int) -> bool:
     outside = False
     for row in range(rows):
-        outside |= not 0 <= pointer(labels, INDEX)[row] < classes
+        label = pointer(labels, INDEX)[row]
+        outside |= ((label < 0) | (label >= classes)) & (label != ignore_index)
     return not outside
 
 

@@ -24,10 +24,11 @@ _SERIAL: Any = None  # Each kernel's copy of `_every_share` sees its own.
 
 
 def count_shares(work: int) -> int:
-    if work < 2 * _WORK_PER_THREAD or os.getpid() != _IMPORTING_PROCESS:
+    threads = torch.get_num_threads()
+    if threads == 1 or work < 2 * _WORK_PER_THREAD or os.getpid() != _IMPORTING_PROCESS:
         return 1
     pool_size: int = numba.config.NUMBA_NUM_THREADS
-    return min(torch.get_num_threads(), pool_size, work // _WORK_PER_THREAD)
+    return min(threads, pool_size, work // _WORK_PER_THREAD)
 
 
 class Kernel:

@@ -183,6 +183,7 @@ def forward(
     classes: int,
     scores: int,
     targets: int,
+    ignore_index: int,
     options: Any,
     scratch: int,
     memo: int,
@@ -195,6 +196,9 @@ def forward(
         row = advance(pointer(scores, prototype), index * classes)
         kept = advance(pointer(memo, DOUBLE), index * (_BEFORE_POLYNOMIAL + k + 1))
         target = pointer(targets, INDEX)[index] if targets else -1
+        if targets and target == ignore_index:
+            out[index] = 0
+            continue
         count, lower, upper = _summarise(row, classes, target, k, rate, kept, work)
         kth = kept[1]
         if targets:
@@ -275,6 +279,7 @@ def backward(
     classes: int,
     scores: int,
     targets: int,
+    ignore_index: int,
     options: Any,
     scratch: int,
     memo: int,
@@ -287,6 +292,10 @@ def backward(
         row = advance(pointer(scores, prototype), index * classes)
         out = advance(pointer(gradient, prototype), index * classes)
         kept = advance(pointer(memo, DOUBLE), index * (_BEFORE_POLYNOMIAL + k + 1))
+        if targets and pointer(targets, INDEX)[index] == ignore_index:
+            for start in range(0, classes, LANES):
+                store_until(out, start, classes, spread(0, prototype))
+            continue
         if targets:
             target, upper = pointer(targets, INDEX)[index], weights[index] * kept[2] / k
             lower = -upper

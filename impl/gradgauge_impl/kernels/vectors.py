@@ -232,12 +232,17 @@ def multiply_add(_typing: Any, first: Any, second: Any, addend: Any) -> Any:
     return _first_vector(first, second, addend)(first, second, addend), generate
 
 
-@intrinsic
-def square_root(_typing: Any, vector: Any) -> Any:
-    def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        return call(builder, f"llvm.sqrt.{_suffix(args[0].type)}", args[0].type, args[0])
+def _unary(name: str) -> Any:
+    def apply(_typing: Any, vector: Any) -> Any:
+        def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+            return call(builder, f"llvm.{name}.{_suffix(args[0].type)}", args[0].type, args[0])
 
-    return vector(vector), generate
+        return vector(vector), generate
+
+    return intrinsic(apply)
+
+
+square_root, library_log = _unary("sqrt"), _unary("log")
 
 
 @intrinsic

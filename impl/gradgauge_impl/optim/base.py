@@ -13,9 +13,11 @@ from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
 from gradgauge_impl._arguments import check_floating
 from gradgauge_impl._backend import Backend, check_backend
+from gradgauge_impl._boundary import check_storage, is_addressable, is_readable
 from gradgauge_impl._precision import compute_dtype
-from gradgauge_impl._torch_internals import disable_compiler
+from gradgauge_impl._torch_internals import disable_compiler, is_lazy
 from gradgauge_impl.optim.batch import Batch, Plan, State, same_order
+from gradgauge_impl.optim.shards import local_part, same_placements
 
 Group = dict[str, Any]
 
@@ -114,6 +116,8 @@ class BatchedOptimizer(Optimizer, ABC):
         for batches, group in work:
             for batch in batches:
                 self._update(batch, group)
+                if batch.kind.distributed:  # Only their local parts were written.
+                    torch.autograd.graph.increment_version(batch.params)
 
     def _states_of(self, params: list[Tensor]) -> Iterator[State]:
         # A tensor hashes in Python, slowly, and the states are usually in this very order.
@@ -131,7 +135,7 @@ class BatchedOptimizer(Optimizer, ABC):
         names = partial(self._buffer_names, group)
 
         if index in self._plans:
-            batches = self._plans[index].batches_if_valid(params, grads, states, names)
+            batches = self._plans[index].batches(params, grads, states, names)
             if batches is not None:
                 return batches
 
@@ -141,7 +145,9 @@ class BatchedOptimizer(Optimizer, ABC):
             for name in names(param.dtype):
                 state[name] = _fitted(name, state[name], param)
         plan = self._plans[index] = Plan(params, grads, states, names, self.backend)
-        return plan.batches(params, grads, states)
+        batches = plan.batches(params, grads, states, names)
+        assert batches is not None
+        return batches
 
     def _imported_states(self, saved: StateDict) -> Iterator[tuple[Tensor, State]]:
         keys = [key for group in saved["param_groups"] for key in group["params"]]
@@ -180,6 +186,7 @@ def _check_gradient(param: Tensor, grad: Tensor) -> None:
     check_floating("a parameter", param)
     if grad.layout != torch.strided:
         raise SparseGradientError("sparse gradients are not supported")
+    check_storage("a gradient", grad)
     if grad.shape != param.shape or grad.device != param.device:
         raise ValueError(
             f"a parameter of shape {tuple(param.shape)} on {param.device} has a gradient of "
@@ -194,10 +201,13 @@ def _fitted(name: str, buffer: Tensor, param: Tensor) -> Tensor:
             f"state {name!r} has shape {tuple(buffer.shape)} but its parameter has "
             f"{tuple(param.shape)}"
         )
+    check_storage(f"state {name!r}", buffer)
     dtype = compute_dtype(param.dtype)
-    layout = torch.empty_like(param, device="meta")
-    if buffer.dtype == dtype and buffer.device == param.device and same_order(buffer, layout):
-        return buffer
+    if (buffer.dtype, buffer.device) == (dtype, param.device) and same_placements(buffer, param):
+        part, layout = local_part(buffer, param), local_part(param, param)
+        usable = is_addressable(part) or not (is_lazy(part) or is_readable(layout))
+        if usable and same_order(part, torch.empty_like(layout, device="meta")):
+            return buffer
     return torch.empty_like(param, dtype=dtype).copy_(buffer)
 
 

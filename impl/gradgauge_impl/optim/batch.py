@@ -4,11 +4,10 @@ Nothing is packed. A step works on the tensors that the parameters, gradients an
 that moment, so it cannot see stale data. Only the sorting is remembered, behind a guard.
 """
 
-import struct
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +16,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gradgauge_impl._backend import Backend, use_fused
-from gradgauge_impl._torch_internals import layout_guard
+from gradgauge_impl._boundary import AddressTable, is_addressable, place
+from gradgauge_impl.optim.shards import is_distributed, local_part
 
 State = dict[str, Any]
 BufferNames = Callable[[torch.dtype], tuple[str, ...]]
+WEIGHT, GRAD = "weight", "gradient"
 
 
 class Kind(NamedTuple):
@@ -29,25 +30,23 @@ class Kind(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     fused: bool
-    # Whether weight, gradient and state lie in memory without gaps and in the same order.
+    # Whether weight, gradient and state lie in their own memory without gaps, in the same order.
     aligned: bool
     # Parameters that share memory take turns, in separate batches.
     turn: int
+    distributed: bool
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
     kind: Kind
     params: list[Tensor]
-    grads: list[Tensor]
     states: list[State]
-    buffers: dict[str, list[Tensor]]
+    # The weights, the gradients and each state tensor; of a DTensor, this process's part.
+    tensors: dict[str, list[Tensor]]
     # Where each tensor would start, and the last one end, if they were laid end to end.
     offsets: NDArray[np.int64]
-    addresses: NDArray[np.int64]  # Of the parameters.
-
-    def tensors(self) -> list[Tensor]:
-        return [*self.params, *self.grads, *chain.from_iterable(self.buffers.values())]
+    tables: dict[str, AddressTable]
 
 
 class Plan:
@@ -61,60 +60,82 @@ class Plan:
         names: BufferNames,
         backend: Backend,
     ) -> None:
-        self._addresses = addresses(params)
-        members: defaultdict[Kind, list[int]] = defaultdict(list)
+        indices: defaultdict[Kind, list[int]] = defaultdict(list)
         turns: Counter[int] = Counter()
         for index, (param, grad, state) in enumerate(zip(params, grads, states, strict=True)):
-            fused = _fuses(backend, param, grad)
-            buffer = state[names(param.dtype)[0]]
-            aligned = fused and same_order(param, buffer) and same_order(grad, buffer)
-            address = param.data_ptr()
-            members[Kind(param.device, param.dtype, fused, aligned, turns[address])].append(index)
-            turns[address] += address != 0
-        self._members = {
-            kind: (indices, np.cumsum([0, *(params[i].numel() for i in indices)], dtype=np.int64))
-            for kind, indices in members.items()
-        }
-        self._names = [names(kind.dtype) for kind in members]
-        self._guards = [
-            layout_guard(batch.tensors()) for batch in self.batches(params, grads, states)
+            given = param, grad, *(state[name] for name in names(param.dtype))
+            weight, *others = (local_part(tensor, param) for tensor in given)
+            fused = _fuses(backend, weight, *others)
+            aligned = fused and all(
+                is_addressable(each) and same_order(each, others[-1]) for each in (weight, *others)
+            )
+            start = place(weight)
+            kind = Kind(
+                weight.device, param.dtype, fused, aligned, turns[start], is_distributed(param)
+            )
+            indices[kind].append(index)
+            turns[start] += start != 0
+        self._count = len(params)
+        self._parts = [
+            _Part(kind, own, names(kind.dtype), params, grads, states)
+            for kind, own in indices.items()
         ]
 
     def batches(
-        self, params: list[Tensor], grads: list[Tensor], states: list[State]
-    ) -> list[Batch]:
-        batches = []
-        for names, (kind, (indices, offsets)) in zip(
-            self._names, self._members.items(), strict=True
-        ):
-            own_states = _take(states, indices)
-            buffers = {name: [state[name] for state in own_states] for name in names}
-            own_params, own_grads = _take(params, indices), _take(grads, indices)
-            places = (
-                self._addresses
-                if len(indices) == len(params)
-                else _frozen(self._addresses[indices])
-            )
-            batches.append(Batch(kind, own_params, own_grads, own_states, buffers, offsets, places))
-        return batches
-
-    def batches_if_valid(
         self, params: list[Tensor], grads: list[Tensor], states: list[State], names: BufferNames
     ) -> list[Batch] | None:
-        if addresses(params).tobytes() != self._addresses.tobytes():
+        """None once the plan no longer fits."""
+        if len(params) != self._count or any(p.names != names(p.kind.dtype) for p in self._parts):
             return None
-        if [names(kind.dtype) for kind in self._members] != self._names:
-            return None
-        try:
-            batches = self.batches(params, grads, states)
-        except KeyError:  # The state was cleared.
-            return None
-        guarded = zip(self._guards, batches, strict=True)
-        return batches if all(guard(*batch.tensors()) for guard, batch in guarded) else None
+        batches = []
+        for part in self._parts:
+            try:
+                batch = part.batch(params, grads, states)
+            except KeyError:  # The state was cleared.
+                return None
+            if batch is None:
+                return None
+            batches.append(batch)
+        return batches
 
 
-def addresses(tensors: Sequence[Tensor]) -> NDArray[np.int64]:
-    return np.frombuffer(struct.pack(f"{len(tensors)}q", *map(Tensor.data_ptr, tensors)), np.int64)
+class _Part:
+    """The members of one batch, and what their tensors were like."""
+
+    def __init__(
+        self,
+        kind: Kind,
+        indices: list[int],
+        names: tuple[str, ...],
+        params: list[Tensor],
+        grads: list[Tensor],
+        states: list[State],
+    ) -> None:
+        self.kind, self.names, self._indices = kind, names, indices
+        tensors = self._tensors(*(self._take(each) for each in (params, grads, states)))
+        self._offsets = np.cumsum([0, *map(Tensor.numel, tensors[WEIGHT])], dtype=np.int64)
+        self._tables = {name: AddressTable(f"a {name}", each) for name, each in tensors.items()}
+
+    def batch(self, params: list[Tensor], grads: list[Tensor], states: list[State]) -> Batch | None:
+        params, states = self._take(params), self._take(states)
+        tensors = self._tensors(params, self._take(grads), states)
+        for name, table in self._tables.items():
+            # A weight that has moved may now share its memory with another.
+            if not table.update(tensors[name], may_move=name != WEIGHT):
+                return None
+        return Batch(self.kind, params, states, tensors, self._offsets, self._tables)
+
+    def _take(self, items: list[Any]) -> list[Any]:
+        return items if len(self._indices) == len(items) else [items[i] for i in self._indices]
+
+    def _tensors(
+        self, params: list[Tensor], grads: list[Tensor], states: list[State]
+    ) -> dict[str, list[Tensor]]:
+        tensors = {WEIGHT: params, GRAD: grads}
+        tensors |= {name: list(map(itemgetter(name), states)) for name in self.names}
+        if not self.kind.distributed:
+            return tensors
+        return {name: list(map(local_part, each, params)) for name, each in tensors.items()}
 
 
 def same_order(first: Tensor, second: Tensor) -> bool:
@@ -123,19 +144,8 @@ def same_order(first: Tensor, second: Tensor) -> bool:
     return all(size <= 1 or left == right for size, left, right in axes)
 
 
-def _frozen(array: NDArray[np.int64]) -> NDArray[np.int64]:
-    array.flags.writeable = False  # As `addresses` gives them, or Numba would compile again.
-    return array
-
-
-def _take(items: list[Any], indices: list[int]) -> list[Any]:
-    return items if len(indices) == len(items) else [items[i] for i in indices]
-
-
-def _fuses(backend: Backend, param: Tensor, grad: Tensor) -> bool:
+def _fuses(backend: Backend, weight: Tensor, grad: Tensor, *buffers: Tensor) -> bool:
     obstacle = None
-    if grad.dtype != param.dtype:
-        obstacle = f"a {param.dtype} parameter has a {grad.dtype} gradient"
-    elif param.is_neg() or grad.is_neg():
-        obstacle = "a parameter or its gradient is a negated view"
-    return use_fused(backend, param, grad, obstacle=obstacle)
+    if grad.dtype != weight.dtype:
+        obstacle = f"a {weight.dtype} parameter has a {grad.dtype} gradient"
+    return use_fused(backend, weight, grad, *buffers, obstacle=obstacle)

@@ -8,11 +8,19 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from gradgauge_impl._arguments import check_number
 from gradgauge_impl._backend import Backend
+from gradgauge_impl._boundary import check_storage
 from gradgauge_impl._precision import compute_dtype, widen
+from gradgauge_impl._torch_internals import is_zero_tensor
 from gradgauge_impl.optim.base import BatchedOptimizer, Group, require_saved, zeros_like_state
-from gradgauge_impl.optim.batch import Batch, State
+from gradgauge_impl.optim.batch import GRAD, WEIGHT, Batch, State
+from gradgauge_impl.optim.chunks import chunks
 from gradgauge_impl.optim.foreach import cast_as, copy_as
 from gradgauge_impl.optim.fused import run_kernel
+
+_REFUSED = {
+    "capturable": "its steps are counted on the host, which a captured graph does not replay",
+    "differentiable": "its step is hidden from autograd",
+}
 
 
 class FusedRMSprop(BatchedOptimizer):
@@ -31,6 +39,9 @@ class FusedRMSprop(BatchedOptimizer):
     Half parameters have float32 state. `master_weights` also keeps a float32 copy of them, so
     that updates too small for the half type add up.
 
+    `foreach` has no effect, since `backend` chooses the implementation. `capturable=True` and
+    `differentiable=True` are refused.
+
     >>> weight = torch.ones(2, requires_grad=True)
     >>> optimizer = FusedRMSprop([weight], lr=0.01)
     >>> weight.sum().backward()
@@ -48,11 +59,15 @@ class FusedRMSprop(BatchedOptimizer):
         weight_decay: float = 0,
         momentum: float = 0,
         centered: bool = False,
-        *,
+        capturable: bool = False,
+        foreach: bool | None = None,
         maximize: bool = False,
+        differentiable: bool = False,
+        *,
         master_weights: bool = False,
         backend: Backend = "auto",
     ) -> None:
+        _check_torch_options({"capturable": capturable, "differentiable": differentiable})
         defaults = {
             "lr": lr,
             "alpha": alpha,
@@ -70,8 +85,12 @@ class FusedRMSprop(BatchedOptimizer):
         """Scale all gradients to a joint L2 norm of at most `max_norm`. Returns the norm before."""
         if max_norm != math.inf:
             check_number("max_norm", max_norm)
-        params = list(dict.fromkeys(self._parameters()))
-        grads = [param.grad for param in params if param.grad is not None]
+        # A zero tensor adds nothing, and cannot be written to.
+        held = {p: p.grad for p in self._parameters() if p.grad is not None}
+        held = {param: grad for param, grad in held.items() if not is_zero_tensor(grad)}
+        params, grads = list(held), list(held.values())
+        for grad in grads:
+            check_storage("a gradient", grad)
         if not grads:
             return torch.zeros(())
         wide = torch.float64 if any(g.dtype == torch.float64 for g in grads) else torch.float32
@@ -89,6 +108,7 @@ class FusedRMSprop(BatchedOptimizer):
         for name in ("lr", "eps", "weight_decay", "momentum"):
             check_number(name, group[name])
         check_number("alpha", group["alpha"], high=1)
+        _check_torch_options(group)
 
     def _buffer_names(self, group: Group, dtype: torch.dtype) -> tuple[str, ...]:
         names = ["variance", "grad_avg"] if group["centered"] else ["square_avg"]
@@ -121,9 +141,19 @@ class FusedRMSprop(BatchedOptimizer):
             state["variance"] = saved.where(_square_avg(saved, mean) == square_avg, derived)
 
     def _update(self, batch: Batch, group: Group) -> None:
-        (_fused_step if batch.kind.fused else _portable_step)(batch, group)
+        if batch.kind.fused:
+            _fused_step(batch, group)
+        else:
+            for chunk in chunks(batch):
+                _portable_step(chunk.tensors, group)
         for state in batch.states:
             state["step"] += 1
+
+
+def _check_torch_options(group: Group) -> None:
+    for name, reason in _REFUSED.items():
+        if group.get(name):
+            raise ValueError(f"FusedRMSprop cannot honour {name}=True: {reason}")
 
 
 def _square_avg(variance: Tensor, mean: Tensor) -> Tensor:
@@ -149,15 +179,15 @@ def _fused_step(batch: Batch, group: Group) -> None:
     run_kernel("rmsprop", batch, scalars, (spread, "grad_avg", "momentum_buffer", "master_weight"))
 
 
-def _portable_step(batch: Batch, group: Group) -> None:
-    lr, alpha, buffers = float(group["lr"]), group["alpha"], batch.buffers
+def _portable_step(buffers: dict[str, list[Tensor]], group: Group) -> None:
+    lr, alpha, params = float(group["lr"]), group["alpha"], buffers[WEIGHT]
     spreads = buffers["variance" if group["centered"] else "square_avg"]
-    weights = cast_as(batch.params, spreads)
+    weights = cast_as(params, spreads)
     if "master_weight" in buffers:
-        _adopt_outside_changes(buffers["master_weight"], weights, batch.params)
+        _adopt_outside_changes(buffers["master_weight"], weights, params)
         weights = buffers["master_weight"]
 
-    grads = cast_as(batch.grads, spreads)
+    grads = cast_as(buffers[GRAD], spreads)
     if group["maximize"]:
         grads = list(torch._foreach_neg(grads))
     if group["weight_decay"] != 0:
@@ -182,8 +212,8 @@ def _portable_step(batch: Batch, group: Group) -> None:
     else:
         torch._foreach_addcdiv_(weights, grads, denominators, value=-lr)
 
-    if weights is not batch.params:
-        torch._foreach_copy_(batch.params, weights)
+    if weights is not params:
+        torch._foreach_copy_(params, weights)
 
 
 def _adopt_outside_changes(

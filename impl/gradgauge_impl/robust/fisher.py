@@ -1,7 +1,5 @@
 """Products and solves with the damped Fisher matrix G^T G + damping * I."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
@@ -27,10 +25,10 @@ def fisher_vector_product(
     differentiated = torch.is_grad_enabled() and (grad_logp.requires_grad or v.requires_grad)
     if use_fused(backend, grad_logp, v, obstacle="it has no gradient" if differentiated else None):
         return _fused_product(grad_logp, widen(v), damping).to(v.dtype)
-    return _product(widen(grad_logp), damping, None, widen(v)).to(v.dtype)
+    wide, wide_v = widen(grad_logp), widen(v)
+    return ((wide @ wide_v) @ wide + damping * wide_v).to(v.dtype)
 
 
-@torch.no_grad()
 @without_autocast
 def conjugate_gradient(
     grad_logp: Tensor,
@@ -46,6 +44,11 @@ def conjugate_gradient(
 
     Stops once the residual is at most `rtol` * |b|; by default, at the rounding of the dtype.
 
+    With `damping=0`, b may lie outside the range of G^T G, and then no x solves the system. The
+    method breaks down at a direction without curvature, after at most rank(G) + 1 steps. It stops
+    there, and returns the least-squares solution that is nearest to `x0`. With fewer steps than
+    that, the result is the usual iterate, which may be long.
+
     >>> conjugate_gradient(2 * torch.eye(2), torch.ones(2), damping=0.0)
     tensor([0.2500, 0.2500])
     """
@@ -57,27 +60,35 @@ def conjugate_gradient(
     check_number("damping", damping)
     if rtol is not None:
         check_number("rtol", rtol)
-    start = None if x0 is None else widen(x0)
     if rtol is None:
         rtol = krylov.default_rtol(compute_dtype(b.dtype))
-    if use_fused(backend, grad_logp, b):
-        return _fused_solve(grad_logp, widen(b), start, nsteps, damping, rtol).to(b.dtype)
-    return solve(widen(grad_logp), widen(b), start, nsteps, damping, rtol).to(b.dtype)
+    fuses = use_fused(backend, grad_logp, b, *(() if x0 is None else (x0,)))
+    grad_logp = grad_logp.detach()
+    wide, start = widen(b.detach()), None if x0 is None else widen(x0.detach())
+    if fuses:
+        return _fused_solve(grad_logp, wide, start, nsteps, damping, rtol).to(b.dtype)
+    if type(grad_logp) is not Tensor:  # Its products cannot be added to a plain tensor in place.
+        wide = wide + grad_logp.new_zeros(())
+    system = fisher_system(widen(grad_logp), damping)
+    return krylov.solve(system, wide, start, nsteps, rtol).to(b.dtype)
 
 
-def solve(
-    grad_logp: Tensor,
-    b: Tensor,
-    x0: Tensor | None,
-    nsteps: int,
-    damping: float,
-    rtol: float,
-    row_weights: Tensor | None = None,
-) -> Tensor:
-    """Conjugate gradient on G^T diag(row_weights) G + damping * I."""
-    rows, columns = grad_logp.shape
-    apply = partial(_product, grad_logp, damping, row_weights)
-    return krylov.solve(apply, b, x0, nsteps, min(columns, rows + 1), rtol)
+def fisher_system(
+    grad_logp: Tensor, damping: float, scale: float = 1.0, dropped: Tensor | None = None
+) -> krylov.System:
+    """scale * G^T G + damping * I, without the rows that `dropped` marks."""
+    transposed, damping = grad_logp.t(), float(damping)
+
+    def apply(v: Tensor) -> Tensor:
+        projections = grad_logp.mv(v)
+        if dropped is not None:
+            projections.masked_fill_(dropped, 0)
+        return v.addmv(transposed, projections, beta=damping, alpha=scale)
+
+    if damping:
+        return krylov.System(apply, len(grad_logp))
+    kept = grad_logp if dropped is None else grad_logp.masked_fill(dropped[:, None], 0)
+    return krylov.System(apply, len(grad_logp), krylov.gram_diagonal(kept, scale))
 
 
 def check_samples(name: str, tensor: Tensor) -> None:
@@ -96,19 +107,14 @@ def check_matches(name: str, tensor: Tensor, shape: tuple[int, ...], grad_logp: 
 
 
 @uncompiled
+@fused.quietly
 def _fused_product(grad_logp: Tensor, v: Tensor, damping: float) -> Tensor:
     return fused.Rows(grad_logp).fisher_product(damping, 1.0, v)
 
 
 @uncompiled
+@fused.quietly
 def _fused_solve(
     grad_logp: Tensor, b: Tensor, x0: Tensor | None, nsteps: int, damping: float, rtol: float
 ) -> Tensor:
     return fused.Rows(grad_logp).solve(b, x0, nsteps, damping, 1.0, rtol)
-
-
-def _product(grad_logp: Tensor, damping: float, row_weights: Tensor | None, v: Tensor) -> Tensor:
-    projections = grad_logp @ v
-    if row_weights is not None:
-        projections = (projections * row_weights).masked_fill_(row_weights == 0, 0)
-    return projections @ grad_logp + damping * v

@@ -1,6 +1,7 @@
 """Conjugate gradient and Sever's steps on the CPU kernels.
 
 On the host a value costs nothing to read, so these iterations stop as soon as they are done.
+The vectors between two sweeps are NumPy's, whose operations cost a fraction of torch's.
 """
 
 import math
@@ -9,95 +10,122 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from gradgauge_impl._boundary import matrix_operand, operand
 from gradgauge_impl._loading import kernels
 from gradgauge_impl._precision import compute_dtype
 from gradgauge_impl.robust import krylov
 
-# Lanczos stops once the top pair's residual is this share of its eigenvalue.
-_CONVERGED = 1e-3
+Array = NDArray[Any]
+
+# Lanczos stops once the top pair's residual is this many epsilons of its eigenvalue. The portable
+# form cannot stop early, and an earlier stop would rank the rows differently.
+_CONVERGED = 8
+_NO_RESIDUALS = (None, 0, 0, 0)
+
+# Infinity and NaN pass through torch without a warning, and so they must here.
+quietly = np.errstate(all="ignore")
+
+
+def _buffer(dtype: torch.dtype, *shape: int) -> Array:
+    """From torch's allocator, where a measurement of memory sees it."""
+    return torch.zeros(shape, dtype=dtype, device="cpu").numpy()
+
+
+def _values(tensor: Tensor) -> Array:
+    return operand(tensor)[0].numpy(force=True)
+
+
+def _energy(vector: Array) -> float:
+    return float(np.square(vector).sum())  # NumPy's `dot` has threads of its own.
 
 
 class Rows:
     """The chosen rows of a matrix M, where they lie."""
 
     def __init__(self, matrix: Tensor) -> None:
-        matrix = matrix.resolve_neg()
-        self._matrix = matrix if matrix.stride(1) == 1 else matrix.contiguous()
-        self.layout = self._matrix.data_ptr(), self._matrix.stride(0)
+        self._matrix, address = matrix_operand(matrix)
+        self.layout = address, self._matrix.stride(0)
         self.dtype, (self.count, self.columns) = compute_dtype(matrix.dtype), matrix.shape
-        self.chosen = torch.arange(self.count, device="cpu")
-        shape = (
-            kernels("threads").count_shares(matrix.numel()),
-            kernels("samples").padded(self.columns),
+        self.info = torch.finfo(self.dtype)
+        shares = kernels("threads").count_shares(matrix.numel())
+        width = kernels("samples").padded(self.columns)
+        self._recent = _buffer(self.dtype, shares, width)
+        self.sums = _buffer(torch.float64, shares, width)
+        self.chosen: Array = torch.arange(self.count, device="cpu").numpy()
+        self.images = _buffer(self.dtype, self.count)
+        self.vector = _buffer(self.dtype, self.columns)
+        self._product = partial(
+            kernels("samples").product, shares, kernels("elements").PROTOTYPES[matrix.dtype]
         )
-        self._recent = matrix.new_empty(shape, dtype=self.dtype)
-        self._sums = matrix.new_empty(shape, dtype=torch.float64)
-        self.sums = self._sums.numpy()
         # Each pass starts where the last one ended, on rows that are still in the cache.
         self._backwards = False
 
-    def choose(self, chosen: Tensor) -> None:
-        self.chosen, self.count = chosen, len(chosen)
+    def choose(self, chosen: Array) -> None:
+        self.chosen, self.count, self.images = chosen, len(chosen), self.images[: len(chosen)]
 
-    def new_images(self) -> Tensor:
-        return self._recent.new_empty(self.count)
-
-    def sweep(
-        self, vector: Tensor | None, images: Tensor, scale: float, residuals: Any = (None, 0, 0, 0)
-    ) -> None:
-        """images = M vector, if there is a vector. Leaves scale * M^T images in `sums`."""
-        shares, width = self.sums.shape
-        kernels("samples").product(
-            shares, kernels("elements").PROTOTYPES[self._matrix.dtype], self.count, self.columns,
-            self.chosen.data_ptr(), self._backwards, *self.layout, *residuals,
-            0 if vector is None else vector.data_ptr(), images.data_ptr(), scale,
-            width, self._recent.data_ptr(), self._sums.data_ptr(),
+    def sweep(self, scale: float, multiplies: bool = True, residuals: Any = _NO_RESIDUALS) -> None:
+        """Sets images = M vector if it `multiplies`. Leaves scale * M^T images in `sums`."""
+        self._product(
+            self.chosen, self._backwards, *self.layout, *residuals,
+            self.vector, multiplies, self.images, scale, self._recent, self.sums,
         )  # fmt: skip
         self._backwards = not self._backwards
 
-    def transposed(
-        self, images: Tensor, scale: float = 1.0, vector: Tensor | None = None
-    ) -> Tensor:
-        self.sweep(vector, images, scale)
-        return self._sums[:, : self.columns].sum(0).to(self.dtype)
+    def transposed(self, images: Array | float) -> Array:
+        self.images[:] = images
+        self.sweep(1.0, multiplies=False)
+        return self._total()
+
+    def gram(self, vector: Array | float, scale: float) -> Array:
+        self.vector[:] = vector
+        self.sweep(scale)
+        return self._total()
 
     def fisher_product(self, damping: float, scale: float, v: Tensor) -> Tensor:
-        v = v.resolve_neg().contiguous()
-        return self.transposed(self.new_images(), scale, v).add_(v, alpha=float(damping))
+        product = torch.from_numpy(self.gram(_values(v), scale))
+        return product.to(self.dtype).add_(v, alpha=float(damping))
 
-    def finite(self) -> Tensor:
-        images = self.new_images().zero_()
-        self.sweep(images.new_zeros(self.columns), images, 1.0)
-        return images == 0
+    def finite(self) -> Array:
+        self.gram(0.0, 1.0)
+        return np.equal(self.images, 0)
 
     def solve(
         self, b: Tensor, x0: Tensor | None, steps: int, damping: float, scale: float, rtol: float
     ) -> Tensor:
         """Of (scale * M^T M + damping * I) x = b."""
-        apply = partial(self.fisher_product, damping, scale)
-        from_zero = partial(self._solve_from_zero, float(damping), scale)
-        return krylov.solve(apply, b, x0, steps, min(self.columns, self.count + 1), rtol, from_zero)
+        system = krylov.System(partial(self.fisher_product, damping, scale), self.count)
+        if damping:
+            from_zero = partial(self._solve_from_zero, float(damping), scale)
+            return krylov.solve(system, b, x0, steps, rtol, from_zero)
+        whole = self.count == len(self._matrix)
+        diagonal = krylov.gram_diagonal(self._matrix if whole else self._matrix[self.chosen], scale)
+        return krylov.solve(system._replace(diagonal=diagonal), b, x0, steps, rtol)
+
+    def _total(self) -> Array:
+        total: Array = self.sums[:, : self.columns].sum(0)
+        return total
 
     def _solve_from_zero(
         self, damping: float, scale: float, rhs: Tensor, steps: int, rtol: float, b: Tensor
     ) -> Tensor:
-        size = max(float(rhs.abs().max()), torch.finfo(rhs.dtype).tiny)
-        direction, images = rhs.contiguous() / size, self.new_images()
-        vectors = self._sums.new_zeros(steps + 2, self.columns)
-        vectors[1] = direction
-        energy, enough = float(direction.dot(direction)), float((b / size * rtol).square().sum())
-        advance, arrays = (
-            kernels("krylov").conjugate_gradient_step,
-            (direction.numpy(), vectors.numpy()),
-        )
+        vectors = _buffer(torch.float64, steps + 2, self.columns)
+        x, residual = vectors[:2]
+        residual[:] = _values(rhs)
+        size = max(float(np.abs(residual).max()), self.info.tiny)
+        residual /= size
+        self.vector[:] = residual
+        target = residual * rtol if b is rhs else _values(b).astype(np.float64) * rtol / size
+        energy, enough = _energy(residual), _energy(target)
+        advance = kernels("krylov").conjugate_gradient_step
         for step in range(steps):
             if energy <= enough:
                 break
-            self.sweep(direction, images, scale)
-            energy = advance(step, self.sums, damping, energy, *arrays)
-        return (vectors[0] * size).to(self.dtype)
+            self.sweep(scale)
+            energy = advance(step, self.sums, damping, energy, self.vector, vectors)
+        return torch.from_numpy(x * size).to(self.dtype)
 
 
 class KeptRows:
@@ -105,53 +133,61 @@ class KeptRows:
 
     def __init__(self, loss_grad: Tensor, grad_logp: Tensor) -> None:
         self._losses, self._scores = Rows(loss_grad), Rows(grad_logp)
-        self._keep((self._losses.finite() & self._scores.finite()).nonzero().squeeze(1))
-        self._probe = krylov.seeded_probe(self.count).to(self._scores.dtype)
+        self._keep(np.flatnonzero(self._losses.finite() & self._scores.finite()))
+        self._probe = krylov.seeded_probe(self.count).to(self._scores.dtype).numpy()
 
     def solve(self, x0: Tensor | None, nsteps: int, damping: float, normalize: bool) -> Tensor:
-        share, rtol = 1 / max(self.count, 1), krylov.default_rtol(self._scores.dtype)
-        self._mean_loss = self._losses.transposed(self._losses.new_images().fill_(share))
-        return self._scores.solve(
-            self._mean_loss, x0, nsteps, damping, share if normalize else 1.0, rtol
+        scores, share = self._scores, 1 / max(self.count, 1)
+        self._mean_loss = self._losses.transposed(share)
+        b, rtol = (
+            torch.from_numpy(self._mean_loss).to(scores.dtype),
+            krylov.default_rtol(scores.dtype),
         )
+        return scores.solve(b, x0, nsteps, damping, share if normalize else 1.0, rtol)
 
     def drop_outliers(self, x: Tensor, quota: int) -> None:
-        worst = self._outlier_scores(x).argsort(descending=True, stable=True)[:quota]
-        stays = worst.new_ones(self.count, dtype=torch.bool).index_fill_(0, worst, False)
-        self._keep(self._scores.chosen.masked_select(stays))
+        scores = self._outlier_scores(x)
+        scores[np.isnan(scores)] = np.inf
+        least = np.partition(scores, -quota)[-quota]
+        stays = scores <= least
+        # Of the rows that tie for the last places, the first ones go.
+        stays[np.flatnonzero(scores == least)[: quota - np.count_nonzero(~stays)]] = False
+        self._keep(self._scores.chosen[stays])
+        self._probe = self._probe[stays]
 
     def indices(self) -> Tensor:
-        return self._scores.chosen
+        return torch.from_numpy(self._scores.chosen).clone()
 
-    def _keep(self, chosen: Tensor) -> None:
+    def _keep(self, chosen: Array) -> None:
         self._losses.choose(chosen)
         self._scores.choose(chosen)
         self.count = len(chosen)
 
-    def _outlier_scores(self, x: Tensor) -> Tensor:
+    def _outlier_scores(self, x: Tensor) -> Array:
         """A multiple of |R v|, by Lanczos iteration on R^T R from R^T probe."""
-        scores, fitted = self._scores, self._scores.new_images()
-        probe = self._probe[: self.count] - self._probe[: self.count].mean()
+        scores, probe = self._scores, self._probe - self._probe.mean()
+        ties: Array = np.zeros_like(probe)
         if not (steps := min(krylov.LANCZOS_STEPS, scores.columns, self.count)):
-            return fitted.zero_()
-        centre = scores.transposed(fitted, 1 / self.count, x).sub_(self._mean_loss)
-        residuals = *self._losses.layout, fitted.data_ptr(), centre.data_ptr()
-        vector = scores.transposed(fitted * probe).sub_(self._losses.transposed(probe))
-        if not torch.finfo(x.dtype).tiny < (size := float(vector.abs().max())) < math.inf:
-            return fitted.zero_()
+            return ties
+        centre = (scores.gram(_values(x), 1 / self.count) - self._mean_loss).astype(probe.dtype)
+        fitted = scores.images.copy()
+        start = scores.transposed(fitted * probe) - self._losses.transposed(probe)
+        if not scores.info.tiny < (size := float(np.abs(start).max())) < math.inf:
+            return ties
 
-        basis = vector.new_zeros(steps + 1, len(vector), dtype=torch.float64)
-        basis[0] = vector.div_(size).div_(vector.norm())
-        images, tridiagonal = probe.new_empty(steps, self.count), np.zeros((steps + 1, steps + 1))
-        advance, arrays = kernels("krylov").lanczos_step, (basis.numpy(), vector.numpy())
-        for step, image in enumerate(images):
+        basis = _buffer(torch.float64, steps + 1, scores.columns)
+        scores.vector[:] = basis[0] = start / size / _energy(start / size) ** 0.5
+        images, top = _buffer(scores.dtype, steps, self.count), np.zeros(steps)
+        residuals = *self._losses.layout, fitted.ctypes.data, centre.ctypes.data
+        arrays = basis, scores.vector, np.zeros((steps + 1, steps + 1)), top
+        advance = kernels("krylov").lanczos_step
+        for step in range(steps):
             # Dividing by the size of R, here and in the step, keeps its square within range.
-            scores.sweep(vector, image, 1 / size, residuals)
-            diagonal, length = advance(step, scores.sums, size, *arrays)
-            if not math.isfinite(diagonal + length):
-                return fitted.zero_()
-            tridiagonal[step : step + 2, step] = diagonal, length
-            values, vectors = np.linalg.eigh(tridiagonal[: step + 1, : step + 1])
-            if length * abs(vectors[-1, -1]) <= _CONVERGED * abs(values[-1]):
+            scores.sweep(1 / size, residuals=residuals)
+            images[step] = scores.images
+            error = advance(step, scores.sums, size, krylov.SQUARINGS, *arrays)
+            if not math.isfinite(error):
+                return ties
+            if error <= _CONVERGED * scores.info.eps:
                 break
-        return (torch.from_numpy(vectors[:, -1]).to(x.dtype) @ images[: step + 1]).abs_()
+        return np.abs(np.einsum("s,sr", top.astype(probe.dtype), images))  # type: ignore[no-any-return]

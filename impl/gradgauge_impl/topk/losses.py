@@ -8,15 +8,23 @@ from torch import Tensor
 from torch.nn import functional
 
 from gradgauge_impl._arguments import (
-    check_class_indices,
     check_class_scores,
     check_count,
     check_number,
+    checked_labels,
 )
 from gradgauge_impl._backend import Backend, check_backend, use_fused
 from gradgauge_impl._fused_rows import RowKernels, fused_rows
-from gradgauge_impl._precision import widen
-from gradgauge_impl._rows import MASKED_BELOW, Reduction, check_reduction, pick_class, reduce_rows
+from gradgauge_impl._precision import as_loss, widen
+from gradgauge_impl._rows import (
+    IGNORE_INDEX,
+    MASKED_BELOW,
+    Labels,
+    Reduction,
+    check_reduction,
+    pick_class,
+    reduce_rows,
+)
 from gradgauge_impl.topk.symmetric import size_obstacle, toss_coins
 
 
@@ -28,38 +36,40 @@ def smooth_topk_loss(
     tau: float = 1.0,
     alpha: float = 1.0,
     reduction: Reduction = "mean",
+    ignore_index: int = IGNORE_INDEX,
     backend: Backend = "auto",
 ) -> Tensor:
     """tau * log(1 + exp(alpha / tau - s_y / (k * tau)) * S_k / S_{k-1}).
 
     S_j is the elementary symmetric polynomial of exp(scores / (k * tau)) over the classes other
-    than the target y. For k = 1, tau = 1 and alpha = 0 this is cross-entropy.
+    than the target y. For k = 1, tau = 1 and alpha = 0 this is cross-entropy. A row whose
+    target is `ignore_index` gives 0, and no mean counts it.
 
     >>> scores, target = torch.tensor([[2.0, 1.0, 0.0]]), torch.tensor([0])
     >>> smooth_topk_loss(scores, target, k=1, alpha=0.0)
     tensor(0.4076)
     """
     _check_smooth_options(k, tau, alpha, reduction, backend)
-    _check_tensors(scores, target, k)
-    portable = partial(_portable_losses, target=target, k=k, tau=tau, alpha=alpha)
+    labels = _checked_target(scores, target, k, ignore_index)
+    portable = partial(_portable_losses, k=k, tau=tau, alpha=alpha)
     if use_fused(backend, scores, target, obstacle=size_obstacle(scores.shape[-1], k)):
         options = float(k), float(k * tau), float(alpha)
         losses = fused_rows(
-            RowKernels("topk", [], k + 4, "target"), portable, scores, target, options
+            RowKernels("topk", [], k + 4, "target"), portable, scores, labels, options
         )
     else:
-        losses = portable(scores)
-    return reduce_rows(losses, reduction).to(scores.dtype)
+        losses = portable(scores, labels)
+    return as_loss(reduce_rows(losses, reduction, labels), scores.dtype)
 
 
-def _portable_losses(scores: Tensor, target: Tensor, k: int, tau: float, alpha: float) -> Tensor:
-    rows, own, others = _split_at_target(scores, target)
+def _portable_losses(scores: Tensor, labels: Labels, k: int, tau: float, alpha: float) -> Tensor:
+    rows, own, others = _split_at_target(scores, labels)
     coins = toss_coins(rows, others, k, temperature=k * tau)
     rival = coins.top_scores[:, -1]
     smoothing = coins.tilt + (coins.log_chances[:, 1] - coins.log_chances[:, 0])
     exponent = _margin(rival, own, k, alpha) / tau + smoothing
     losses = -tau * functional.logsigmoid(-exponent)
-    return _finish(losses, rival, own, target)
+    return _finish(losses, rival, own, labels.indices)
 
 
 def hard_topk_loss(
@@ -69,6 +79,7 @@ def hard_topk_loss(
     k: int = 5,
     alpha: float = 1.0,
     reduction: Reduction = "mean",
+    ignore_index: int = IGNORE_INDEX,
     backend: Backend = "auto",
 ) -> Tensor:
     """max(0, alpha + (k-th largest other score - s_y) / k): the smooth loss as tau goes to 0.
@@ -78,19 +89,22 @@ def hard_topk_loss(
     """
     use_fused(backend, obstacle="hard_topk_loss has no kernel")
     check_number("alpha", alpha)
-    _check_tensors(scores, target, k)
-    rows, own, others = _split_at_target(scores, target)
+    labels = _checked_target(scores, target, k, ignore_index)
+    rows, own, others = _split_at_target(scores, labels)
     top_scores, top_classes = others.topk(k, dim=1)
     rival = rows.gather(1, top_classes[:, -1:]).squeeze(1)
     rival = rival.masked_fill(top_scores[:, -1] < MASKED_BELOW, -math.inf)
     losses = _margin(rival, own, k, alpha).relu()
     # topk ranks a NaN first, where the k-th score would hide it.
     losses = losses.masked_fill(top_scores[:, 0].isnan(), math.nan)
-    return reduce_rows(_finish(losses, rival, own, target), reduction).to(scores.dtype)
+    losses = _finish(losses, rival, own, target)
+    return as_loss(reduce_rows(losses, reduction, labels), scores.dtype)
 
 
 class SmoothTopkSVM(torch.nn.Module):
-    """`smooth_topk_loss` as a module."""
+    """`smooth_topk_loss` as a module. Unlike the original, it takes no number of classes."""
+
+    ignore_index = IGNORE_INDEX  # For a module that was pickled without one.
 
     def __init__(
         self,
@@ -99,11 +113,12 @@ class SmoothTopkSVM(torch.nn.Module):
         alpha: float = 1.0,
         reduction: Reduction = "mean",
         *,
+        ignore_index: int = IGNORE_INDEX,
         backend: Backend = "auto",
     ) -> None:
         super().__init__()
         _check_smooth_options(k, tau, alpha, reduction, backend)
-        self.k, self.tau, self.alpha = k, tau, alpha
+        self.k, self.tau, self.alpha, self.ignore_index = k, tau, alpha, ignore_index
         self.reduction: Reduction = reduction
         self.backend: Backend = backend
 
@@ -115,6 +130,7 @@ class SmoothTopkSVM(torch.nn.Module):
             tau=self.tau,
             alpha=self.alpha,
             reduction=self.reduction,
+            ignore_index=self.ignore_index,
             backend=self.backend,
         )
 
@@ -134,17 +150,23 @@ def _check_smooth_options(
     check_reduction(reduction)
 
 
-def _check_tensors(scores: Tensor, target: Tensor, k: int) -> None:
+def _checked_target(scores: Tensor, target: Tensor, k: int, ignore_index: int) -> Labels:
     check_class_scores("scores", scores)
-    check_class_indices("target", target, scores)
+    labels = checked_labels("target", target, scores, ignore_index)
     check_count("k", k, 1, scores.shape[-1] - 1)
+    return labels
 
 
-def _split_at_target(scores: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The scores as rows, the target's score, and the detached rows with the target at -inf."""
-    rows, indices = widen(scores).reshape(-1, scores.shape[-1]), target.reshape(-1).long()
-    own = pick_class(rows, indices, "target")
-    return rows, own, rows.detach().scatter(1, indices.unsqueeze(1), -math.inf)
+def _split_at_target(scores: Tensor, labels: Labels) -> tuple[Tensor, Tensor, Tensor]:
+    """The scores as rows, the target's score, and the detached rows with the target at -inf.
+
+    An ignored row has no rivals, and so no loss.
+    """
+    rows = widen(scores).reshape(-1, scores.shape[-1])
+    indices, ignored = (each.reshape(-1) for each in labels.split())
+    own = pick_class(rows, indices, "target").masked_fill(ignored, 0)
+    others = rows.detach().scatter(1, indices.unsqueeze(1), -math.inf)
+    return rows, own, others.masked_fill_(ignored.unsqueeze(1), -math.inf)
 
 
 def _margin(rival: Tensor, own: Tensor, k: int, alpha: float) -> Tensor:

@@ -26,7 +26,14 @@ class Usage(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Scenario:
-    """What happens around an optimizer's steps. The oracle gets the `plain` form of it."""
+    """What happens around an optimizer's steps. The oracle gets the `plain` form of it.
+
+    Give one to a `Workload`. With `zero_grad="to_none"`, every step gets new gradient tensors, as
+    it does in a loop that calls `zero_grad()`. By default the same tensors are refilled.
+
+    >>> Scenario(zero_grad="to_none").differs_from_plain
+    True
+    """
 
     layout: str = ""  # Of the weights: a key of `inputs.layouts.LAYOUTS`, or `ONE_BUFFER`.
     gradient_layout: str | None = None  # By default, that of the weights.

@@ -53,7 +53,7 @@ class Workload:
         generated: Whether gradgauge derived the inputs. They may then lie outside the function's
             domain, and count only where the oracle accepts them and is finite.
         calling: For derived inputs, how a function is called on them.
-        scenario: The same for an optimizer.
+        scenario: What happens around an optimizer's steps.
         usual_dtypes: Those that `verify` takes unless asked for others. By default, the routine's.
         on_request: Whether `verify` takes it only when it is named.
 

@@ -31,6 +31,8 @@ class Prepared:
     run: Callable[[], object]
     # Called outside the clock between batches of runs, to keep the numbers in a normal range.
     refresh: Callable[[], None] = lambda: None
+    # Whether every run needs a refresh of its own, and must therefore be timed by itself.
+    single_use: bool = False
     # The object whose tensors stay between runs, and those among them that are not its own.
     state: Callable[[], tuple[object, object]] | None = None
     # After how many runs its work repeats.

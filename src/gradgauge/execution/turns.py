@@ -23,7 +23,7 @@ _LONGEST_TURN_SECONDS = 2.0
 
 def sample(timer: Timer, calls: int) -> float:
     timer.settle()
-    return _own_seconds(timer, calls)
+    return _own_seconds(timer, 1 if timer.call.single_use else calls)
 
 
 def calls_for_a_mean(timer: Timer) -> int:
@@ -37,10 +37,11 @@ def calls_for_a_mean(timer: Timer) -> int:
 
 def in_a_row(timer: Timer, calls: int) -> list[float]:
     """The seconds of each call, with none left out in between. It ends early if they stall."""
-    timer.call.refresh()
     seconds: list[float] = []
     limit = _LONGEST_TURN_SECONDS + 2 * calls * timer.rough_seconds
     while len(seconds) < calls and sum(seconds) < limit:
+        if timer.call.single_use or not seconds:
+            timer.call.refresh()
         seconds.append(_own_seconds(timer, 1))
     return seconds
 

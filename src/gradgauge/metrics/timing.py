@@ -72,6 +72,8 @@ class Timer:
         if seconds > _SLOW_SECONDS:
             self.samples.append(seconds)
         self.calls = min(math.ceil(_SAMPLE_SECONDS / max(seconds, 1e-9)), _MOST_CALLS_PER_SAMPLE)
+        if self.call.single_use:
+            self.calls = 1
         self.rough_seconds = max(seconds, 1e-9)
 
     def settle(self) -> None:
@@ -79,6 +81,8 @@ class Timer:
         self.call.refresh()
         if self.rough_seconds < _WARM_UP_BELOW_SECONDS:
             self.call.run()
+            if self.call.single_use:
+                self.call.refresh()
         self.device.synchronize()
 
     def sample(self) -> float:

@@ -49,9 +49,15 @@ class OptimizerDriver(Driver[OptimizerRoutine]):
             if grads and not stepper.has_a_loss:
                 negate_all(grads)
 
+        def replace_gradients() -> None:
+            for param in params:
+                param.grad = None if param.grad is None else -param.grad
+
+        fresh = self.scenario.zero_grad == "to_none" and not stepper.has_a_loss
         return Prepared(
             run,
-            reverse_gradients,
+            replace_gradients if fresh else reverse_gradients,
+            single_use=fresh,
             state=lambda: (optimizer, [*params, *(param.grad for param in params)]),
             period=lambda: cycle().period,
             novel=lambda: cycle().novel(taken),
