@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import tempfile
 from pathlib import Path
 
@@ -11,15 +12,24 @@ import nox
 nox.options.sessions = ["lint", "tests"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
+if os.environ.get("GRADGAUGE_ONE_ENVIRONMENT"):  # On a runner that has torch already.
+    nox.options.force_venv_backend = "none"
 
 # The versions that everything is measured with stand in asv's configuration, and only there.
 _REQUIREMENTS = json.loads(Path("asv.conf.json").read_text())["matrix"]["req"]
 PINS = [f"{name}=={version}" for name, version in _REQUIREMENTS.items() if version]
+# In the order of tests/conftest.py, which starts with the slowest files.
+_BY_FILE = ("--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder")
 _HISTORY_BRANCH = "asv-history"
 
 
+def pip(session: nox.Session, *arguments: str) -> None:
+    """Unlike `session.install`, this also works where nox makes no environment."""
+    session.run_install("python", "-m", "pip", "install", *arguments)
+
+
 def install(session: nox.Session, extras: str) -> None:
-    session.install("--no-compile", *PINS, "--editable", f".[{extras}]" if extras else ".")
+    pip(session, "--no-compile", *PINS, "--editable", f".[{extras}]" if extras else ".")
     # pip would compile on one core, and the libraries' own tests too. Status 1 means that a file
     # is for a newer Python.
     compile_all = ("python", "-m", "compileall", "-qq", "-j0", "-x", "site-packages/.*/tests/")
@@ -38,9 +48,36 @@ def run(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments after -- go to pytest."""
     install(session, "test,lint")
-    # In the order of tests/conftest.py, which starts with the slowest files.
-    by_file = ("--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder")
-    session.run("pytest", *by_file, *session.posargs)
+    session.run("pytest", *_BY_FILE, *session.posargs)
+
+
+@nox.session(venv_backend="micromamba", python="3.11")
+def oldest(session: nox.Session) -> None:
+    """Run the tests with torch 2.7 and NumPy 1.26. Needs micromamba, for torch's CPU build."""
+    session.conda_install("pytorch=2.7.1=cpu_generic*", "numpy=1.26", channel="conda-forge")
+    pip(session, "numpy==1.26.*", "numba==0.61.*", "--editable", ".[test]")
+    session.run("pytest", *_BY_FILE, *session.posargs)
+
+
+@nox.session
+def newest(session: nox.Session) -> None:
+    """Run the tests with the newest torch, which on Linux is a CUDA build of 5 GB."""
+    pip(session, "--upgrade", "torch", "numpy", "numba", "--editable", ".[test]")
+    session.run("pytest", *_BY_FILE, *session.posargs)
+
+
+@nox.session(python=False)
+def aarch64(session: nox.Session) -> None:
+    """Run the kernels' tests under qemu. Needs Debian 12 and its qemu-user."""
+    session.run("sh", "tests/aarch64.sh", ".nox/aarch64", *session.posargs)
+
+
+@nox.session
+def cluster(session: nox.Session) -> None:
+    """Test --ray on two local nodes, cut off from the network. Needs Linux, root and iproute2."""
+    install(session, "test,ray")
+    isolated = ("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
+    session.run(*isolated, "pytest", "tests/cluster", *session.posargs, external=True)
 
 
 @nox.session
@@ -55,9 +92,11 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def npu(session: nox.Session) -> None:
-    """Test with the real torch-npu installed, on a machine that has no CANN."""
-    install(session, "test,npu")
-    session.run("pytest", "tests/devices/test_real_wheel.py")
+    """Test with the real torch-npu and msprobe installed, on a machine that has no CANN."""
+    install(session, "test")
+    pip(session, "--no-deps", f"torch-npu=={_REQUIREMENTS['torch']}.*")
+    pip(session, *PINS, "mindstudio-probe==26.2.0")
+    session.run("pytest", "tests/devices/test_real_wheel.py", "tests/devices/test_msprobe.py")
     session.run("gradgauge", "verify", "--device=npu-standin", "--variant=portable")
 
 
@@ -167,8 +206,12 @@ def track(session: nox.Session) -> None:
         "print(*selectors('benchmarks', *sys.argv[1:]), sep='\\n')"
     )
     patterns = str(session.run("python", "-c", choose, device, shard, silent=True, stderr=None))
-    # Hosted runners get a new name for every job, and a series needs one that stays.
-    machine = f"{os.environ.get('GRADGAUGE_MACHINE') or platform.node()}-{device}"
+    # Hosted runners get a new name for every job, and any of several models of processor.
+    model = "from gradgauge.results.environment import *; print(describe_processor()['model'])"
+    processor = "-".join(
+        re.findall(r"\w+", str(session.run("python", "-c", model, silent=True, stderr=None)))
+    )
+    machine = f"{os.environ.get('GRADGAUGE_MACHINE') or platform.node()}-{processor}-{device}"
     session.run("asv", "machine", "--yes")
     session.run("asv", "machine", "--yes", "--machine", machine)
     chosen = [f"--bench={pattern}" for pattern in patterns.splitlines()]

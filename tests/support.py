@@ -1,6 +1,7 @@
 """Helpers that several test files share."""
 
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -8,6 +9,7 @@ import textwrap
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 import torch
 
 from gradgauge import Workload
@@ -19,6 +21,7 @@ ROOT = Path(__file__).parent.parent
 FIXTURES = Path(__file__).parent / "fixtures"
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 BACKENDS = ["portable", "fused"]
+needs_the_stand_in = pytest.mark.skipif(torch.__version__ < "2.10", reason="it needs torch 2.10")
 # The bundled hard inputs that are empty, or whose answer is infinite or smaller than its bound.
 UNCHECKED_IN_FLOAT32 = {
     **dict.fromkeys(("grda", "conjugate_gradient", "sever"), ()),
@@ -62,6 +65,18 @@ def make_project(folder, declarations):
     (folder / "pyproject.toml").write_text('[tool.gradgauge]\nsuite = "suite"\n')
     (folder / "suite" / "toy.py").write_text(textwrap.dedent(declarations))
     return folder
+
+
+def install_fake_npu(site):
+    """A folder for the import path, in which tests/devices/fake_torch_npu.py is torch-npu."""
+    if torch.__version__ < "2.10":
+        pytest.skip("the fake rests on the stand-in, which needs torch 2.10")
+    (information := site / "torch_npu-0.dist-info").mkdir(parents=True)
+    (information / "METADATA").write_text(f"Name: torch-npu\nVersion: {torch.__version__}\n")
+    (information / "entry_points.txt").write_text("[torch.backends]\ntorch_npu = torch_npu:load\n")
+    (information / "RECORD").write_text(f"torch_npu.py,,\n{information.name}/METADATA,,\n")
+    shutil.copy(ROOT / "tests/devices/fake_torch_npu.py", site / "torch_npu.py")
+    return site
 
 
 def run_module(module, *arguments, cwd, **options):

@@ -13,7 +13,7 @@ from torch.autograd.profiler import profile
 
 from gradgauge import torch_internals as harness
 from gradgauge_impl import _torch_internals as routines
-from support import ROOT, run_module
+from support import ROOT, needs_the_stand_in, run_module
 
 
 @pytest.mark.parametrize("package", ["src/gradgauge", "impl/gradgauge_impl"])
@@ -57,6 +57,7 @@ def test_negating_a_list():
     assert tensors == [-1, -1]
 
 
+@needs_the_stand_in
 def test_a_back_end_over_host_memory(tmp_path):
     (tmp_path / "probe.py").write_text(
         "import torch\nfrom gradgauge import devices, torch_internals as private\n"

@@ -21,14 +21,14 @@ jobs:
     env:
       GRADGAUGE_MACHINE: ${{ matrix.target.runner }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           fetch-depth: 0
       - uses: ./.github/actions/nox
       - run: nox -s restore
       # The last ten commits, less those that have results.
       - run: nox -s track -- "HEAD -n 10" ${{ matrix.target.device }} ${{ matrix.shard }}/2
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: history-${{ matrix.target.device }}-${{ matrix.shard }}
           path: reports/history
@@ -50,19 +50,19 @@ jobs:
       GIT_COMMITTER_NAME: github-actions[bot]
       GIT_COMMITTER_EMAIL: 41898282+github-actions[bot]@users.noreply.github.com
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           fetch-depth: 0
       - uses: ./.github/actions/nox
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           pattern: history-*
           path: reports/shards
       - run: nox -s restore
       - run: nox -s publish -- reports/shards/*
       - run: nox -s keep
-      - uses: actions/upload-pages-artifact@v3
+      - uses: actions/upload-pages-artifact@v5
         with:
           path: reports/site
       - id: deploy
-        uses: actions/deploy-pages@v4
+        uses: actions/deploy-pages@v5

@@ -9,14 +9,7 @@ concurrency:
 
 jobs:
   check:
-    runs-on: ubuntu-latest
-    timeout-minutes: 45
-    steps:
-      - uses: actions/checkout@v4
-        with:
-          persist-credentials: false
-      - uses: ./.github/actions/nox
-      - run: nox -s lint tests npu
+    uses: ./.github/workflows/tests.yml
 
   gate:
     runs-on: ubuntu-latest
@@ -27,14 +20,14 @@ jobs:
         device: [cpu, npu-standin]
         shard: [1, 2]
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           fetch-depth: 2
           persist-credentials: false
       - uses: ./.github/actions/nox
       # HEAD is the pull request merged into its base, which is HEAD's first parent.
       - run: nox -s gate -- HEAD^1 HEAD --device ${{ matrix.device }} --shard ${{ matrix.shard }}/2
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: gate-${{ matrix.device }}-${{ matrix.shard }}
@@ -46,11 +39,11 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 15
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
       - uses: ./.github/actions/nox
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           pattern: gate-*
           path: reports/shards

@@ -16,7 +16,7 @@ from torch import Tensor
 from gradgauge.cases import Filters, select
 from gradgauge.declarations.project import Project, find_project
 from gradgauge.declarations.routine import FunctionRoutine, OptimizerRoutine, Routine
-from gradgauge.devices import open_device
+from gradgauge.devices import Device, open_device
 from gradgauge.drivers.base import SKIPPED
 from gradgauge.engine import evaluate
 from gradgauge.errors import UsageError
@@ -217,16 +217,16 @@ def _listed(names: Names) -> Sequence[str]:
 def _results(
     routine: Routine, filters: Filters, metrics: Any, seed: int = 0, **how: Any
 ) -> list[Result]:
-    for name in filters.devices:
-        open_device(name)
+    used = [open_device(name) for name in filters.devices]
     groups = [replace(group, seed=seed) for group in select({routine.name: routine}, filters)]
-    with _torch_state_kept():
+    with _torch_state_kept(*used):
         return [result for group in groups for result in evaluate(routine, group, metrics, **how)]
 
 
 @contextmanager
-def _torch_state_kept() -> Iterator[None]:
-    threads, random_state = torch.get_num_threads(), torch.get_rng_state()
+def _torch_state_kept(*devices: Device) -> Iterator[None]:
+    threads = torch.get_num_threads()
+    states = {device: device.random_state() for device in (open_device("cpu"), *devices)}
     numpy = sys.modules.get("numpy")  # A worker in another environment may lack it.
     of_python, of_numpy = random.getstate(), numpy and numpy.random.get_state()
     try:
@@ -234,7 +234,9 @@ def _torch_state_kept() -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(threads)
-        torch.set_rng_state(random_state)
+        for device, state in states.items():
+            if not device.fault():
+                device.set_random_state(state)
         random.setstate(of_python)
         if numpy:
             numpy.random.set_state(of_numpy)

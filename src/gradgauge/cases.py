@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from gradgauge.declarations.routine import Routine
 from gradgauge.declarations.workload import Workload
-from gradgauge.devices import is_timed
+from gradgauge.devices import is_card
 from gradgauge.errors import UsageError, unknown
 from gradgauge.inputs.call import DTYPES
 
@@ -111,6 +111,13 @@ def take_shard(items: list[Item], shard: str | None, *, may_be_empty: bool = Fal
     return items[index - 1 :: count]
 
 
+def by_device(groups: Iterable[Group]) -> dict[str, list[Group]]:
+    shares: dict[str, list[Group]] = {}
+    for group in groups:
+        shares.setdefault(group.setting.device, []).append(group)
+    return shares
+
+
 def thread_count(text: str) -> int:
     if text == "all":
         affinity = getattr(os, "sched_getaffinity", None)
@@ -122,8 +129,7 @@ def thread_count(text: str) -> int:
 
 def usual_jobs(groups: Sequence[Group]) -> int:
     """How many workers may check accuracy at once: one for each core, or one in all on a card."""
-    devices = {group.setting.device for group in groups}
-    if any(name != "cpu" and is_timed(name) for name in devices):
+    if any(map(is_card, by_device(groups))):
         return 1
     return max(thread_count("all") // max((g.setting.threads for g in groups), default=1), 1)
 

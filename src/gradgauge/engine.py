@@ -20,12 +20,13 @@ from gradgauge.declarations.routine import (
 )
 from gradgauge.declarations.variant import Variant
 from gradgauge.declarations.workload import Workload
+from gradgauge.devices.base import Accelerator
 from gradgauge.drivers.base import Driver, Prepared
 from gradgauge.drivers.function import FunctionDriver
 from gradgauge.drivers.optimizers.conformance import ConformanceDriver
 from gradgauge.drivers.optimizers.driver import OptimizerDriver
 from gradgauge.drivers.sampler import SamplerDriver
-from gradgauge.errors import Unavailable, explain
+from gradgauge.errors import DeviceLost, Unavailable, explain
 from gradgauge.metrics import bandwidth, memory, timing, tracing
 from gradgauge.metrics.definitions import METRICS, Observations
 from gradgauge.results.records import Result, Stage
@@ -63,7 +64,11 @@ def evaluate(
     torch.set_num_threads(group.setting.threads)
     with cases.guard(None, "workload"):
         driver = open_driver(routine, group.setting, group.seed)
-    if any(cases.remaining()):
+    if not any(cases.remaining()):
+        return list(cases.results.values())
+    # Bits are compared only where nothing is timed, and a time must be that of normal use.
+    deterministic = not schedule and bool(visit or cases.wanted("accuracy"))
+    with driver.device.in_use(deterministic=deterministic):
         cases.start(driver)
         if schedule or cases.wanted("first call"):
             _measure_costs(cases, driver, schedule if driver.device.timed else None)
@@ -106,6 +111,7 @@ class _Cases:
         self, routine: Routine, group: Group, metrics: Collection[str], announce: Any
     ) -> None:
         self._routine, self._announce = routine, announce
+        self._card: Accelerator | None = None
         self.metrics = [METRICS[name] for name in metrics]
         self.results = {
             name: Result(group.setting, name, routine.variant(name).role, seed=group.seed)
@@ -115,6 +121,7 @@ class _Cases:
     def start(self, driver: Driver[Routine]) -> None:
         self.metrics = [metric for metric in self.metrics if metric.applies(type(driver.device))]
         self.seen = {name: Observations(driver.device) for name in self.results}
+        self._card = driver.device if isinstance(driver.device, Accelerator) else None
         self._version = cache(partial(series_version, self._routine, driver.workload))
         for variant, _ in self.remaining():
             with self.guard(variant.name, "import"):
@@ -139,6 +146,7 @@ class _Cases:
     def guard(self, variant: str | None, stage: Stage | None = None) -> Iterator[None]:
         """An exception in here ends this variant's case, or with None every case."""
         self._announce(variant)
+        cause = ""
         try:
             yield
         except (Exception, SystemExit) as error:
@@ -147,6 +155,20 @@ class _Cases:
             for _, result in self.remaining():
                 if variant in (None, result.variant):
                     result.abandon(error, stage)
+            cause = explain(error)
+        if self._card:
+            self._look_at(self._card, variant, cause)
+
+    def _look_at(self, card: Accelerator, variant: str | None, cause: str) -> None:
+        """Also without an exception, since a card reports late and a check may expect one."""
+        if fault := card.fault():
+            raise DeviceLost(
+                f"{variant or 'the workload'} left {card.place} unusable: {cause or fault}"
+            )
+        if variant is not None:
+            mode = {"deterministic": torch.are_deterministic_algorithms_enabled()}
+            self.results[variant].card = card.place
+            self.results[variant].switches = card.switches() | mode
 
 
 def _measure_costs(
@@ -188,7 +210,7 @@ def _measure_costs(
             inputs = driver.call.summary() | {"options": options}
             for _, result in cases.remaining():
                 result.inputs = inputs
-        large = memory.state_bytes(driver.call.inputs) >= bandwidth.SMALLEST_INPUT
+        large = memory.state_bytes(driver.call.inputs) >= bandwidth.smallest_input(device)
         if driver.routine.traffic and large and timers and "bandwidth" in cases.wanted("timing"):
             traffic = driver.routine.traffic(**driver.call.inputs, **driver.options)
             timers[_STREAM] = bandwidth.stream_timer(device)
@@ -199,7 +221,8 @@ def _measure_costs(
             seen.timer, seen.traffic = timers[variant.name], traffic
             seen.stream = None if variant.role == "reference" else timers.get(_STREAM)
             with cases.guard(variant.name):
-                seen.timer.conclude()
+                cases.read(variant.name, "cold timing")
+                seen.timer.conclude()  # It may let go of the inputs.
                 cases.read(variant.name, "timing")
             seen.timer = seen.stream = None  # The oracle needs their memory.
 
@@ -225,7 +248,7 @@ def _check_accuracy(
             result.reason = "a reference does another job, so it is not compared with the oracle"
             continue
         with cases.guard(variant.name):
-            if thorough and driver.device.finds_fallbacks:
+            if thorough and driver.device.finds_fallbacks and failure is None:
                 # The checks will tell whether it may raise here.
                 with driver.device.watching_fallbacks() as fallbacks, suppress(Exception):
                     tracing.trace(driver.prepare(variant).run, driver.device, runs=1)

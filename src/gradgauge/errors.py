@@ -1,4 +1,4 @@
-"""The two exceptions that the harness treats as answers, and how it words the others."""
+"""The exceptions that the harness treats as answers, and how it words the others."""
 
 import difflib
 import sys
@@ -19,6 +19,10 @@ class UsageError(ValueError):
     Traceback (most recent call last):
     gradgauge.errors.UsageError: there is no file inputs.pt
     """
+
+
+class DeviceLost(UsageError):
+    """A card cannot be used again in this process, as after a failed device-side assert."""
 
 
 class Unavailable(Exception):

@@ -29,6 +29,13 @@ def digest(path: Path) -> str:
     return ""
 
 
+def relative_name(path: str | Path, start: str | Path = ".") -> str:
+    """Or the absolute one, for a path on another of Windows's drives."""
+    with suppress(ValueError):
+        return os.path.relpath(path, start)
+    return str(Path(path).absolute())
+
+
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())

@@ -7,8 +7,16 @@ import pytest
 from gradgauge.devices.kernel_table import KernelTable
 from gradgauge.gate.record import read_comparison
 from gradgauge.results.store import read_run
-from support import ROOT, UNCHECKED_IN_FLOAT32, commit_all, make_project
+from support import (
+    ROOT,
+    UNCHECKED_IN_FLOAT32,
+    commit_all,
+    make_project,
+    needs_the_stand_in,
+    run_module,
+)
 
+pytestmark = needs_the_stand_in
 STAND_IN = "--device=npu-standin"
 SUITE = """
 import copy, torch
@@ -153,3 +161,32 @@ def test_the_kernel_table_follows_an_operation_down_to_its_kernels():
     assert table.lacks("logcumsumexp", ["_logcumsumexp"]) == {"logcumsumexp"}
     assert table.lacks("sum.out", ["sum.out"]) == {"sum.out"}
     assert table.lacks("_foreach_max", ["sum.dim"]) == {"_foreach_max"}
+
+
+def test_it_works_in_an_ordinary_pytest_run(tmp_path):
+    (tmp_path / "test_mine.py").write_text(
+        """
+import gradgauge, pytest, torch
+
+def train():
+    model = torch.nn.Linear(3, 3)
+    model(torch.ones(3)).sum().backward()
+    torch.optim.Adam(model.parameters()).step()
+
+def check(function):
+    routine = gradgauge.function_routine(function, [torch.randn(4, 5)], against=torch.sin)
+    gradgauge.assert_accurate(routine, device="npu-standin", dtype="float32")
+
+def test_on_the_cpu_first(): train()
+def test_right(): check(lambda x: x.sin())
+def test_on_the_cpu_again(): train()
+def test_wrong():
+    with pytest.raises(AssertionError, match="gradient"):
+        check(lambda x: x.sin().detach() + (x - x.detach()))
+def test_optimizer():
+    routine = gradgauge.optimizer_routine(torch.optim.SGD)
+    gradgauge.assert_accurate(routine, device="npu-standin", workload="ordinary", dtype="float32")
+"""
+    )
+    finished = run_module("pytest", cwd=tmp_path)
+    assert "5 passed" in finished.stdout, finished.stdout

@@ -1,6 +1,8 @@
 import json
 import shutil
 
+import pytest
+
 from support import ROOT, make_project, run_module
 
 SUITE = """
@@ -51,3 +53,29 @@ def test_the_bundled_suite_runs():
         "--variant=portable",
     ]
     assert "1 passed" in run_module("pytest", "benchmarks", *options, cwd=ROOT).stdout
+
+
+@pytest.mark.parametrize("place", [".", "tests", "tests/unit"])
+def test_a_projects_own_device_option_stays_its_own(tmp_path, place):
+    make_project(
+        tmp_path,
+        """
+        import torch, gradgauge
+        toy = gradgauge.function_routine(torch.sin, [torch.ones(3)])
+        """,
+    )
+    templates = ROOT / "src/gradgauge/starter/templates"
+    for name in ("conftest.py", "test_suite.py"):
+        shutil.copy(templates / f"{name}.jinja", tmp_path / "suite" / name)
+    (tmp_path / "suite/__init__.py").touch()
+    (tmp_path / "tests/unit").mkdir(parents=True)
+    (tmp_path / place / "conftest.py").write_text(
+        "def pytest_addoption(parser):\n    parser.addoption('--device', default='gpu')\n"
+    )
+    (tmp_path / "tests/unit/test_own.py").write_text(
+        "def test_own(request):\n    assert request.config.getoption('device') == 'gpu'\n"
+    )
+    ways = [], ["suite", "tests"], ["suite", "tests/unit", "--device=gpu", "--gradgauge-device=cpu"]
+    for arguments in ways:
+        finished = run_module("pytest", *arguments, "-k", "test_own", cwd=tmp_path)
+        assert "1 passed" in finished.stdout, finished.stdout + finished.stderr

@@ -10,7 +10,8 @@ WORKFLOWS = {path.name: path.read_text() for path in (ROOT / ".github/workflows"
 
 @pytest.mark.parametrize("name", WORKFLOWS)
 def test_every_session_that_a_workflow_calls_exists(name):
-    called = " ".join(re.findall(r"nox -s ((?:\w+ ?)+)", WORKFLOWS[name])).split()
+    listed = re.findall(r"(?:nox -s |sessions: \[)([\w, ]+)", WORKFLOWS[name])
+    called = re.findall(r"\w+", " ".join(listed))
     assert called
     assert set(called) <= set(re.findall(r"def (\w+)\(session", (ROOT / "noxfile.py").read_text()))
 
@@ -20,7 +21,9 @@ def test_a_pull_request_gets_no_write_token_secret_or_own_runner():
     workflow = yaml.safe_load(text)
     assert workflow[True] == "pull_request"  # YAML reads the key `on` as true.
     assert workflow["permissions"] == {"contents": "read"}
-    assert {(job["runs-on"], "permissions" in job) for job in workflow["jobs"].values()} == {
-        ("ubuntu-latest", False)
-    }
-    assert "secrets." not in text
+    called = yaml.safe_load(WORKFLOWS["tests.yml"])
+    assert workflow["jobs"].pop("check") == {"uses": "./.github/workflows/tests.yml"}
+    jobs = [*workflow["jobs"].values(), *called["jobs"].values()]
+    assert {(job["runs-on"], "permissions" in job) for job in jobs} == {("ubuntu-latest", False)}
+    assert "secrets." not in text + WORKFLOWS["tests.yml"]
+    assert called[True]["push"] == {"branches": ["main"]}

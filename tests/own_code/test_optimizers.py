@@ -132,7 +132,8 @@ def test_an_optimizer_for_matrices_meets_the_convolutions_that_it_takes():
             p.reshape(len(p), p[0].numel()).sub_(update.flatten(1))
 
     assert "channels_last" in failure(Flattening, ["ordinary", "channels_last"])
-    assert_accurate(optimizer_routine(torch.optim.Muon), workload="convolutions")
+    if torch.__version__ >= "2.9":
+        assert_accurate(optimizer_routine(torch.optim.Muon), workload="convolutions")
 
 
 @pytest.mark.parametrize("optimizer", [more.Stochastic, more.OwnGenerator, more.Kahan])

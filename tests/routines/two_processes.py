@@ -47,14 +47,26 @@ def weights(model):
 
 def sharding_changes_nothing(make, _folder):
     for dtype, backend in product((torch.float32, torch.bfloat16), ("auto", "portable", "fused")):
-        found = []
-        for sharded in (False, True):
-            model = build(dtype, sharded=sharded)
-            generator = {"generator": torch.Generator().manual_seed(1)} if make.func is GRDA else {}
-            optimizer = make(model.parameters(), backend=backend, **generator)
-            train(model, optimizer, range(4))
-            found.append((weights(model), generator and optimizer.sparsity()))
-        torch.testing.assert_close(*found)
+        models = build(dtype, sharded=True), build(dtype)
+        noisy = make.func is GRDA
+        generators = [
+            {"generator": torch.Generator().manual_seed(1)} if noisy else {} for _ in models
+        ]
+        sharded, plain = (
+            make(m.parameters(), backend=backend, **g)
+            for m, g in zip(models, generators, strict=True)
+        )
+
+        def follow(*_, models=models, plain=plain):
+            # With the same gradients, since torch 2.7 does not average them on a CPU.
+            for theirs, own in zip(*(model.parameters() for model in models), strict=True):
+                own.grad = theirs.grad.full_tensor()
+            plain.step()
+
+        sharded.register_step_pre_hook(follow)
+        train(models[0], sharded, range(4))
+        torch.testing.assert_close(*map(weights, models))
+        assert not noisy or sharded.sparsity() == plain.sparsity() > 0
 
 
 def a_partial_gradient_is_summed(make, _folder):

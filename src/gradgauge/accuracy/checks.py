@@ -38,7 +38,7 @@ class Check:
         noise_floor: Errors below this are rounding or chance, and do not differ from each other.
         largest_error: The largest absolute error.
         ulps: The largest error in units in the last place.
-        msprobe: The largest relative, mean relative and root mean square error.
+        msprobe: The four figures that msprobe's grade is made from.
         curve: An optimizer's error at chosen steps, or its losses in training.
         first_not_finite: The step at which an optimizer first gave NaN or infinity.
         limit: The limit that was applied.

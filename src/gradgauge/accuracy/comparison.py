@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradgauge.accuracy.checks import PLAINLY_WRONG, WORST, Check, Limit
-from gradgauge.accuracy.msprobe import ErrorSums
+from gradgauge.accuracy.msprobe import FIGURES, ErrorSums
 from gradgauge.accuracy.tensors import finite_l2, in_blocks, l2, ratio
 from gradgauge.accuracy.tolerances import (
     HALF_DTYPES,
@@ -142,7 +142,7 @@ class _Errors:
         distance, magnitude = (want - got).abs_(), want.abs()
         signal = (want - block.start).abs_()
         error, room = l2(distance), l2(slack)
-        self._elements += got.numel()
+        self._elements, left_out_before = self._elements + got.numel(), self._left_out
         if not math.isfinite(error + room):
             left_out, slack = self._set_aside(block, row), slack.nan_to_num(0, 0, 0)
             for each in (distance, magnitude, signal):
@@ -161,7 +161,7 @@ class _Errors:
             self._wrong = math.hypot(self._wrong, l2(wrong.sub_(slack).clamp_min_(0)))
         self._error = math.hypot(self._error, error)
         self.slack = math.hypot(self.slack, room)
-        self._sums.add(distance, magnitude)
+        self._sums.add(distance, magnitude, got.dtype, self._left_out - left_out_before)
 
         peaks = float(beyond.max()), float(distance.max())
         self._largest = max(self._largest, peaks[1])
@@ -205,7 +205,7 @@ class _Errors:
             f"{n:,} of {self._elements:,} values are {kind}" for kind, n in counts.items() if n
         ]
         return NotFinite(
-            quantity, WORST, self._first_fault, WORST, self._floor, WORST, WORST, [WORST] * 3,
+            quantity, WORST, self._first_fault, WORST, self._floor, WORST, WORST, [WORST] * FIGURES,
             remark=" and ".join(kinds) or "the right value is infinite",
             finite_part=finite, places=self._faults,
         )  # fmt: skip
@@ -216,7 +216,7 @@ class _Errors:
         wrong = ratio(1, limit.value) if self._zero_is_right else ratio(self._wrong, unit)
         return Check(
             quantity, ratio(self._excess, unit), self._detail, ratio(self._error, size),
-            self._floor, self._largest, self._ulps, self._sums.figures(self._error),
+            self._floor, self._largest, self._ulps, self._sums.figures(self._elements),
             limit=replace(limit, value=min(limit.value, WORST)), wrong_answer_used=wrong,
         )  # fmt: skip
 

@@ -9,8 +9,10 @@ from typer import Argument, Option
 
 from gradgauge.cli.options import (
     Budget,
+    Cards,
     Out,
     Quick,
+    Ray,
     Resume,
     Selection,
     Shard,
@@ -63,6 +65,8 @@ def run(
     out: Out = Path("reports/latest"),
     resume: Resume = False,
     shard: Shard = None,
+    cards: Cards = None,
+    ray: Ray = None,
     timeout: Timeout = _TIMEOUT,
 ) -> None:
     """Measure time, memory and error, and write a report."""
@@ -94,13 +98,15 @@ def verify(
         int | None,
         Option(
             "--jobs", "-j", min=1,
-            help="How many workers to run at once. The default is one for each core, or one in "
-            "all where a card is used.",
+            help="How many workers to run at once. The default is one for each core, or for each "
+            "card in use.",
         ),
     ] = None,
     out: Out = Path("reports/verify"),
     resume: Resume = False,
     shard: Shard = None,
+    cards: Cards = None,
+    ray: Ray = None,
     timeout: Timeout = _TIMEOUT,
 ) -> None:  # fmt: skip
     """Check accuracy on ordinary and hard inputs."""
@@ -128,6 +134,8 @@ def compare(
     budget: Budget = None,
     out: Out = Path("reports/compare"),
     shard: Shard = None,
+    cards: Cards = None,
+    ray: Ray = None,
     timeout: Timeout = _TIMEOUT,
 ) -> None:
     """Compare two commits or environments in results, time and memory. A regression exits 1."""

@@ -18,13 +18,14 @@ from gradgauge.errors import UsageError
 from gradgauge.execution.interpreters import differing_packages, find_interpreter
 from gradgauge.execution.tree import Tree
 from gradgauge.execution.worker import Environment
-from gradgauge.gate import bisection, calibration, record
+from gradgauge.gate import bisection, calibration, record, spreading
 from gradgauge.gate.changes import why_not_compared
 from gradgauge.gate.comparison import Gate, default_budget, further_groups, subjects_of
 from gradgauge.gate.trees import exported, repository
 from gradgauge.git import git
 from gradgauge.reports import comparison
 from gradgauge.reports.calibration import print_calibration
+from gradgauge.results.environment import hosts_note
 from gradgauge.results.folder import claimed
 
 
@@ -38,12 +39,15 @@ def compare(
     budget: float | None,
     out: Path,
     shard: str | None,
+    cards: str | None,
+    ray: str | None,
     timeout: float,
 ) -> None:
     pythons: Any = None, None
     if base_python or head_python:
         pythons = tuple(find_interpreter(x or sys.executable) for x in (base_python, head_python))
-    plan = make_plan(selection, filters_of(selection, quick=True), base=base, python=pythons[0])
+    filters = filters_of(selection, quick=True)
+    plan = make_plan(selection, filters, base=base, python=pythons[0], cards=cards, ray=ray)
     gate = _gate(plan, budget, timeout)
     groups = take_shard(gate.groups, shard)
     gate = replace(
@@ -67,7 +71,15 @@ def compare(
             environment["notes"] = [*environment.get("notes", ()), note]
             errors.print(note, soft_wrap=True)
         older, newer = (record.Revision(tree.label, tree.commit) for tree in trees)
-        conclude(record.Comparison(older, newer, gate.compare(*trees), [environment]), out)
+        if ray is None:
+            changes = spreading.on_cards(gate, *trees, plan.cards)
+        else:
+            changes, environment["hosts"] = spreading.on_a_cluster(gate, *trees, ray)
+            environment["notes"] = [
+                *environment.get("notes", ()),
+                *hosts_note(environment["hosts"]),
+            ]
+        conclude(record.Comparison(older, newer, changes, [environment]), out)
 
 
 def comparison_folder(out: Path) -> AbstractContextManager[None]:

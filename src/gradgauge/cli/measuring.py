@@ -1,17 +1,20 @@
 """`gradgauge run` and `verify`: from options to a folder of results and an exit status."""
 
+from collections.abc import Generator
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import typer
 
-from gradgauge.cases import Group, Setting, take_shard, usual_jobs
+from gradgauge.cases import Group, Setting, by_device, take_shard, usual_jobs
 from gradgauge.cli.options import Selection
 from gradgauge.cli.output import INTERRUPTED, Progress, console, errors
 from gradgauge.cli.planning import Plan, filters_of, make_plan
 from gradgauge.declarations.fingerprint import fingerprint
 from gradgauge.errors import UsageError
+from gradgauge.execution.cluster import evaluate_on
 from gradgauge.execution.pool import Pool
 from gradgauge.execution.worker import Environment
 from gradgauge.files import digest
@@ -19,17 +22,20 @@ from gradgauge.metrics import timing
 from gradgauge.metrics.definitions import ACCURACY, USUAL
 from gradgauge.reports import files, terminal
 from gradgauge.results import known, store
+from gradgauge.results.environment import hosts_note
 from gradgauge.results.folder import PAGE_NAME, RUN_FILES, RunFolder, claimed
-from gradgauge.results.records import unused_skips, why_not_vouched
+from gradgauge.results.records import Result, unused_skips, why_not_vouched
 from gradgauge.results.tables import Tables
 from gradgauge.sources.saved_case import read_case
 
 
-def run(selection: Selection, quick: bool, **common: Any) -> None:
-    plan = make_plan(selection, filters_of(selection, quick=quick))
+def run(
+    selection: Selection, quick: bool, cards: str | None, ray: str | None, **common: Any
+) -> None:
+    plan = make_plan(selection, filters_of(selection, quick=quick), cards=cards, ray=ray)
     seconds = (timing.QUICK if quick else timing.FULL).seconds
     request = {"operation": "evaluate", "metrics": USUAL, "seconds": seconds}
-    _measure("run", plan, request, [quick], **common)
+    _measure("run", plan, request, [quick], jobs=plan.cards, **common)
 
 
 def verify(
@@ -39,6 +45,8 @@ def verify(
     case: Path | None,
     jobs: int | None,
     out: Path,
+    cards: str | None,
+    ray: str | None,
     **common: Any,
 ) -> None:
     filters, seeds = filters_of(selection, hard=True), list(dict.fromkeys(seed or [0]))
@@ -46,6 +54,8 @@ def verify(
         raise UsageError(
             "--search makes its own inputs; leave out --case, --workload and further seeds"
         )
+    if search and ray is not None:
+        raise UsageError("--search saves its cases on this host; leave out --ray")
     if case:
         saved, seeds = read_case(case), [0]
         variants, dtypes = filters.variants or [saved.variant], filters.dtypes or [saved.dtype]
@@ -54,16 +64,17 @@ def verify(
             out /= store.REPLAY
     elif search and not selection.function:  # A function is searched in its example's dtype.
         filters = replace(filters, dtypes=filters.dtypes or ["float32"])
-    plan = make_plan(selection, filters, saved_case=case)
+    plan = make_plan(selection, filters, saved_case=case, cards=cards, ray=ray)
     groups = _searchable(plan) if search else plan.groups
     plan = replace(plan, groups=[replace(group, seed=each) for each in seeds for group in groups])
 
-    jobs = jobs or usual_jobs(groups)
+    shares = by_device(groups).items()
+    workers = {name: jobs or plan.cards.get(name) or usual_jobs(own) for name, own in shares}
     request: dict[str, Any] = {"operation": "evaluate", "metrics": ACCURACY, "thorough": True}
     if search:
-        seconds = search / -(-len(groups) // jobs)
+        seconds = search / sum(-(-len(own) // workers[name]) for name, own in shares)
         request = {"operation": "search", "seconds": seconds, "folder": str(out / store.CASES)}
-    _measure("verify", plan, request, [seeds, search], out=out, jobs=jobs, **common)
+    _measure("verify", plan, request, [seeds, search], out=out, jobs=workers, **common)
 
 
 def _searchable(plan: Plan) -> list[Group]:
@@ -93,7 +104,7 @@ def _measure(
     resume: bool,
     shard: str | None,
     timeout: float,
-    jobs: int = 1,
+    jobs: dict[str, int],
     fail_fast: bool = False,
 ) -> None:
     groups, source = take_shard(plan.groups, shard), plan.source
@@ -116,16 +127,36 @@ def _measure(
             seed = f", seed {group.seed}" * bool(group.seed)
             progress.show(str(group.setting) if command == "run" else group.setting.routine + seed)
 
-        environment = Environment(source, timeout=timeout)
-        pool = Pool(environment, plan.routines, left, request, jobs, command == "run", starting)
+        environment, timed = Environment(source, timeout=timeout), command == "run"
+
+        def on_this_host() -> Generator[list[Result], None, None]:
+            # One device after the other, so that nothing runs beside a timing on the CPU.
+            for device, own in by_device(left).items():
+                workers, cards = jobs.get(device, 1), plan.cards.get(device, 1)
+                with Pool(
+                    environment, plan.routines, own, request, workers, timed, starting, cards
+                ) as pool:
+                    for results in pool:
+                        run.files |= pool.files
+                        yield results
+
+        def on_the_cluster(address: str) -> Generator[list[Result], None, None]:
+            with closing(evaluate_on(address, environment, left, request, timed)) as answers:
+                for results, digests, machine in answers:
+                    run.files |= digests
+                    if results:
+                        starting(Group(results[0].setting, (), results[0].seed))
+                        run.place(results, machine)
+                    yield results
+
+        batches = on_this_host() if plan.ray is None else on_the_cluster(plan.ray)
         try:
-            with progress, pool:
-                for results in pool:
+            with progress, closing(batches):
+                for results in batches:
                     for result in results:
                         result.flags = plan.flags or None
                         result.saved_case = result.saved_case or source.saved_case
                     known.excuse(results, entries)
-                    run.files |= pool.files
                     folder.add(results)
                     if fail_fast and any(result.fails_the_run for result in results):
                         break
@@ -134,8 +165,9 @@ def _measure(
         finally:
             run.results.sort(key=lambda result: places.get(result.key, 0))
             run.complete = places.keys() <= {result.key for result in run.results}
-            if run.complete and (passing := [*known.now_passing(run.results, entries)]):
-                run.environment["notes"] = [*plan.notes, *passing]
+            passing = known.now_passing(run.results, entries) if run.complete else ()
+            if notes := [*plan.notes, *hosts_note(run.shards), *passing]:
+                run.environment["notes"] = notes
             if run.results:
                 folder.save()
         for name in unused_skips(source.skip, run.results):

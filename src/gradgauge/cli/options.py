@@ -25,6 +25,16 @@ Resume = Annotated[
 Timeout = Annotated[
     float, Option(min=1, help="Seconds without progress after which a case counts as hung.")
 ]
+Cards = Annotated[
+    str | None,
+    Option(metavar="N", help="Spread the cases over this host's first N cards, or 'all' of them."),
+]
+Ray = Annotated[
+    str | None,
+    Option(
+        metavar="ADDRESS", help="Spread the cases over a running Ray cluster: HOST:PORT or 'auto'."
+    ),
+]
 Budget = Annotated[
     float | None,
     Option(
@@ -57,7 +67,9 @@ class Selection:
     dtype: Annotated[Names, _filter("float32, bfloat16, float16 or float64; bf16 works too.")] = (
         None
     )
-    device: Annotated[Names, _filter("cpu (the default), npu[:N], cuda[:N] or npu-standin.")] = None
+    device: Annotated[
+        Names, _filter("cpu (the default), npu[:N], cuda[:N], xpu[:N], mps or npu-standin.")
+    ] = None
     threads: Annotated[Names, _filter("A number of threads, or 'all'.")] = None
     optimizer: Annotated[
         str | None, _own(_TARGET, "Test this optimizer, or with MODULE:* all of a library's.")

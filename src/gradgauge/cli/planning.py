@@ -12,6 +12,7 @@ from gradgauge.cli.options import Selection
 from gradgauge.cli.output import errors
 from gradgauge.declarations.project import Project, find_project
 from gradgauge.declarations.routine import Routine
+from gradgauge.devices import is_card
 from gradgauge.errors import UsageError
 from gradgauge.execution.worker import Environment, describe_device
 from gradgauge.gate.trees import exported, packages_in
@@ -28,6 +29,8 @@ class Plan:
     groups: list[Group]
     devices: dict[str, Any]  # Each one's description.
     flags: list[str]  # Those that brought the user's own code or inputs.
+    cards: dict[str, int]  # For each device that is a card: how many of this host's to use.
+    ray: str | None  # The address of the cluster that measures, if this host does not.
 
     @property
     def notes(self) -> list[str]:
@@ -56,6 +59,8 @@ def make_plan(
     base: str | None = None,
     python: str | None = None,
     saved_case: Path | None = None,
+    cards: str | None = None,
+    ray: str | None = None,
 ) -> Plan:
     """The gate gives its `base` and that one's `python`: the code may be broken elsewhere."""
     project, own = find_project(), selection.own()
@@ -77,12 +82,29 @@ def make_plan(
     else:
         project.check_routine_names(source.routines())
     source = replace(source, saved_case=str(saved_case) if saved_case else None)
-    described, routines = (
-        {name: describe_device(name, python) for name in filters.devices},
-        source.routines(),
-    )
-    groups = select(routines, filters)
-    return Plan(project, source, routines, filters, groups, described, selection.own_flags())
+    if ray is not None and cards is not None:
+        raise UsageError("give --cards or --ray, not both; Ray uses every card that is free")
+    here = filters.devices if ray is None else ()  # A cluster's nodes describe their own.
+    described, routines = {name: describe_device(name, python) for name in here}, source.routines()
+    groups, flags = select(routines, filters), selection.own_flags()
+    counts = _count_cards(cards, described)
+    return Plan(project, source, routines, filters, groups, described, flags, counts, ray)
+
+
+def _count_cards(asked: str | None, described: dict[str, Any]) -> dict[str, int]:
+    present = {name: card["count"] for name, card in described.items() if is_card(name)}
+    if asked is None:
+        return dict.fromkeys(present, 1)
+    if not present or any(":" in name for name in present):
+        raise UsageError("--cards needs a kind of card without an index, such as --device npu")
+    if (asked := asked.strip().lower()) == "all":
+        return present
+    if not asked.isdecimal() or not 1 <= int(asked) <= min(present.values()):
+        raise UsageError(
+            f"--cards takes 'all' or a number from 1 to {min(present.values())}; got {asked!r}. To "
+            "choose among the cards, set $ASCEND_RT_VISIBLE_DEVICES or $CUDA_VISIBLE_DEVICES."
+        )
+    return dict.fromkeys(present, int(asked))
 
 
 def _source_folders(project: Project) -> tuple[Path, ...]:

@@ -2,14 +2,22 @@
 
 from functools import cache
 
-from gradgauge.devices.base import Device, kind_of
+from gradgauge.devices.base import Accelerator, Device, kind_of
 from gradgauge.devices.cuda import Cuda
+from gradgauge.devices.mps import Mps
 from gradgauge.devices.npu import Npu
 from gradgauge.devices.standin import StandIn
 
-__all__ = ["KINDS", "Device", "is_timed", "kind_of", "open_device"]
+__all__ = ["KINDS", "Device", "is_card", "is_timed", "kind_of", "open_device"]
 
-KINDS: dict[str, type[Device]] = {"cpu": Device, "cuda": Cuda, "npu": Npu, "npu-standin": StandIn}
+KINDS: dict[str, type[Device]] = {
+    "cpu": Device,
+    "cuda": Cuda,
+    "npu": Npu,
+    "npu-standin": StandIn,
+    "xpu": Accelerator,
+    "mps": Mps,
+}
 
 
 @cache
@@ -21,3 +29,7 @@ def open_device(name: str) -> Device:
 def is_timed(name: str) -> bool:
     """Whether the device's time and peak memory mean anything."""
     return KINDS[kind_of(name)].timed
+
+
+def is_card(name: str) -> bool:
+    return issubclass(KINDS[kind_of(name)], Accelerator)

@@ -1,21 +1,29 @@
 """What the harness asks of a device, as the CPU answers it and as an accelerator does."""
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
-from gradgauge.errors import UsageError, unknown
+from gradgauge.errors import Unavailable, UsageError, describe, unknown
 
-_NAME = re.compile(r"cpu|npu-standin|(cuda|npu)(:(0|[1-9][0-9]*))?")
+_NAME = re.compile(r"cpu|mps|npu-standin|(cuda|npu|xpu)(:(0|[1-9][0-9]*))?")
+_CHOICES = ("cpu", "cuda", "cuda:N", "npu", "npu:N", "npu-standin", "xpu", "xpu:N", "mps")
+# In a worker: the card that a name without an index stands for.
+CARD_VARIABLE = "GRADGAUGE_CARD"
+_USUAL_CACHE_BYTES = 192 << 20  # Where a card does not tell. It is an Ascend A2's.
+_FEWEST_BYTES_TO_EVICT = 256 << 20
 
 
 def kind_of(name: str) -> str:
     """The name without its index."""
     if not _NAME.fullmatch(name):
-        raise unknown("device", name, ("cpu", "cuda", "cuda:N", "npu", "npu:N", "npu-standin"))
+        raise unknown("device", name, _CHOICES)
     return name.partition(":")[0]
 
 
@@ -27,7 +35,9 @@ class Device:
     """The CPU."""
 
     timed: ClassVar[bool] = True
+    counts_memory: ClassVar[bool] = True
     finds_fallbacks = False
+    cache_bytes = 0  # Of a card's last-level cache.
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -37,6 +47,26 @@ class Device:
     def description(self) -> dict[str, Any]:
         """Its `model`, and the `versions` and `switches` that change its results."""
         return {}
+
+    def switches(self) -> dict[str, Any]:
+        """The settings that change its results, as they are in this process now."""
+        return {}
+
+    def fault(self) -> str:
+        """Why it no longer works in this process, or nothing."""
+        return ""
+
+    def random_state(self) -> list[Tensor]:
+        """Of the global generators that a call on it may draw from."""
+        return [torch.get_rng_state()]
+
+    def set_random_state(self, state: list[Tensor]) -> None:
+        torch.set_rng_state(state[0])
+
+    @contextmanager
+    def in_use(self, *, deterministic: bool) -> Iterator[None]:
+        """Surrounds a group of cases. With `deterministic`, the same call gives the same bits."""
+        yield
 
     def require_dtype(self, dtype: torch.dtype) -> None:
         """Raise Unavailable if the device cannot compute in it."""
@@ -62,20 +92,92 @@ class Device:
 
 
 class Accelerator(Device):
-    """A device with a module like `torch.cuda`."""
+    """A card that `torch.accelerator` drives, and whose module is like `torch.cuda`."""
 
-    def __init__(self, name: str, backend: Any) -> None:
+    remedy: ClassVar[str] = "Check its driver, and that torch is built for it."
+    lacks_float64: ClassVar[bool] = False
+
+    def __init__(self, name: str) -> None:
         super().__init__(name)
-        self.backend, self.index = backend, int(name.partition(":")[2] or 0)
-        self.place = f"{kind_of(name)}:{self.index}"
-        if self.index >= (count := backend.device_count()):
+        kind, _, index = name.partition(":")
+        self.backend: Any = getattr(torch, kind)
+        if not self.backend.is_available():
+            raise absent(name, f"torch {torch.__version__} finds no card. {self.remedy}")
+        self.index = int(index or os.environ.get(CARD_VARIABLE) or 0)
+        self.place = f"{kind}:{self.index}"
+        if self.index >= (count := self.backend.device_count()):
             raise absent(name, f"the devices here are numbered 0 to {count - 1}.")
 
+    def description(self) -> dict[str, Any]:
+        count, versions, switches = self.backend.device_count(), self.versions(), self.switches()
+        return {"model": self.model(), "count": count, "versions": versions, "switches": switches}
+
+    def model(self) -> str:
+        return str(self.backend.get_device_name(self.index))
+
+    def versions(self) -> dict[str, Any]:
+        return {}
+
+    def require_dtype(self, dtype: torch.dtype) -> None:
+        if dtype == torch.float64 and self.lacks_float64:
+            raise Unavailable(f"{self.model()} does not compute in float64")
+        has_bfloat16 = getattr(self.backend, "is_bf16_supported", lambda: True)
+        if dtype == torch.bfloat16 and not has_bfloat16():
+            raise Unavailable(f"{self.model()} has no bfloat16")
+
     def synchronize(self) -> None:
-        self.backend.synchronize(self.index)
+        torch.accelerator.synchronize(self.index)
 
     def activate(self) -> None:
-        self.backend.set_device(self.index)
+        torch.accelerator.set_device_index(self.index)
+
+    def fault(self) -> str:
+        try:
+            self.synchronize()
+            total = float(torch.ones(2, device=self.place).sum())
+        except Exception as error:
+            return describe(error)
+        return "" if total == 2 else f"1 + 1 gives {total}"
+
+    def random_state(self) -> list[Tensor]:
+        return [*super().random_state(), self.backend.get_rng_state(self.place)]
+
+    def set_random_state(self, state: list[Tensor]) -> None:
+        super().set_random_state(state)
+        self.backend.set_rng_state(state[1], self.place)
+
+    @contextmanager
+    def in_use(self, *, deterministic: bool) -> Iterator[None]:
+        # Ascend heeds only a thread's first setting, so timing sets nothing at all.
+        if not deterministic or torch.are_deterministic_algorithms_enabled():
+            yield
+            return
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        try:
+            yield
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+    @cached_property
+    def cache_bytes(self) -> int:  # type: ignore[override]
+        describe_card = getattr(self.backend, "get_device_properties", lambda index: None)
+        return int(getattr(describe_card(self.index), "L2_cache_size", 0) or _USUAL_CACHE_BYTES)
+
+    def cold_clock(self) -> Callable[[Callable[[], object]], float]:
+        """It gives the seconds between two events around a run that finds the cache cold."""
+        size = max(2 * self.cache_bytes, _FEWEST_BYTES_TO_EVICT)
+        evictor = torch.empty(size // 4, dtype=torch.int32, device=self.place)
+
+        def seconds(run: Callable[[], object]) -> float:
+            start, end = (self.backend.Event(enable_timing=True) for _ in range(2))
+            evictor.zero_()  # While the card does this, the host gets ahead with the run.
+            start.record()
+            run()
+            end.record()
+            self.synchronize()
+            return float(start.elapsed_time(end)) / 1e3
+
+        return seconds
 
     def allocated(self, run: Callable[[], object]) -> tuple[int, int]:
         """The bytes that a run has added at its peak, and at its end."""

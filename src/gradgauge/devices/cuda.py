@@ -1,35 +1,41 @@
 """NVIDIA cards."""
 
+import os
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from gradgauge.devices.base import Accelerator, absent
-from gradgauge.errors import Unavailable
 
 
 class Cuda(Accelerator):
+    remedy = "Check nvidia-smi and $CUDA_VISIBLE_DEVICES."
+
     def __init__(self, name: str) -> None:
         if not torch.backends.cuda.is_built():
             raise absent(name, f"torch {torch.__version__} has no CUDA. Install a CUDA build.")
-        if not torch.cuda.is_available():
-            raise absent(name, "torch finds no card. Check nvidia-smi and $CUDA_VISIBLE_DEVICES.")
-        super().__init__(name, torch.cuda)
+        super().__init__(name)
 
-    def description(self) -> dict[str, Any]:
-        matmul, convolution = torch.backends.cuda.matmul, getattr(torch.backends.cudnn, "conv")  # noqa: B009
+    def versions(self) -> dict[str, Any]:
+        return {"cuda": torch.version.cuda}
+
+    def switches(self) -> dict[str, Any]:
+        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
         return {
-            "model": self.backend.get_device_name(self.index),
-            "count": self.backend.device_count(),
-            "versions": {"cuda": torch.version.cuda},
-            "switches": {
-                "matmul_tf32": matmul.fp32_precision == "tf32",
-                "cudnn_tf32": convolution.fp32_precision == "tf32",
-                "fp16_reduced_precision_reduction": matmul.allow_fp16_reduced_precision_reduction,
-                "bf16_reduced_precision_reduction": matmul.allow_bf16_reduced_precision_reduction,
-            },
+            "matmul_tf32": _uses_tf32(matmul),
+            "cudnn_tf32": _uses_tf32(getattr(cudnn, "conv", cudnn)),
+            "fp16_reduced_precision_reduction": matmul.allow_fp16_reduced_precision_reduction,
+            "bf16_reduced_precision_reduction": matmul.allow_bf16_reduced_precision_reduction,
         }
 
-    def require_dtype(self, dtype: torch.dtype) -> None:
-        if dtype == torch.bfloat16 and not self.backend.is_bf16_supported():
-            raise Unavailable(f"{self.backend.get_device_name(self.index)} has no bfloat16")
+    def in_use(self, *, deterministic: bool) -> AbstractContextManager[None]:  # type: ignore[override]
+        if deterministic:  # cuBLAS reads this when it first runs.
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        return super().in_use(deterministic=deterministic)
+
+
+def _uses_tf32(settings: Any) -> bool:
+    """torch 2.9 brought `fp32_precision`. Once that is set, reading `allow_tf32` raises."""
+    precision = getattr(settings, "fp32_precision", None)
+    return bool(settings.allow_tf32 if precision is None else precision == "tf32")

@@ -35,7 +35,7 @@ class KernelTable:
 def installed_table() -> KernelTable | None:
     try:
         wheel = metadata.distribution("torch-npu")
-        return KernelTable(wheel.version, Path(str(wheel.locate_file(_TABLE))).read_text())
+        return KernelTable(wheel.version, Path(str(wheel.locate_file(_TABLE))).read_text("utf-8"))
     except (metadata.PackageNotFoundError, OSError):
         return None
 

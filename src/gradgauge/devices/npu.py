@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from gradgauge.devices.base import Accelerator, absent
-from gradgauge.errors import Unavailable, describe
+from gradgauge.errors import describe
 from gradgauge.torch_internals import has_kernel
 
 _VARIABLES = ("TASK_QUEUE_ENABLE", "ASCEND_LAUNCH_BLOCKING", "INF_NAN_MODE_ENABLE")
@@ -28,43 +28,39 @@ _KEYS_WITH_A_KERNEL = (
 
 class Npu(Accelerator):
     finds_fallbacks = True
+    lacks_float64 = True  # torch-npu would compute it as float32.
+    remedy = (
+        "Check the driver with `npu-smi info`, your access to /dev/davinci*, and "
+        "$ASCEND_RT_VISIBLE_DEVICES."
+    )
 
     def __init__(self, name: str) -> None:
         _check_versions(name)
         self._torch_npu = _import_torch_npu(name)
-        if not self._torch_npu.npu.is_available():
-            raise absent(
-                name,
-                "torch-npu finds no card. Check the driver with `npu-smi info`, your access to "
-                "/dev/davinci*, and $ASCEND_RT_VISIBLE_DEVICES.",
-            )
-        super().__init__(name, self._torch_npu.npu)
+        super().__init__(name)
         self._announced: set[str] = set()
         self._found: set[str] = set()
 
-    def description(self) -> dict[str, Any]:
+    def versions(self) -> dict[str, Any]:
+        cann = self.backend.utils.get_cann_version()
+        return {"torch-npu": self._torch_npu.__version__, "CANN": cann}
+
+    def switches(self) -> dict[str, Any]:
         return {
-            "model": self.backend.get_device_name(self.index),
-            "count": self.backend.device_count(),
-            "versions": {
-                "torch-npu": self._torch_npu.__version__,
-                "CANN": self.backend.utils.get_cann_version(),
-            },
-            "switches": {
-                "jit_compile": not self.backend.is_jit_compile_false(),
-                "matmul_hf32": self.backend.matmul.allow_hf32,
-                "conv_hf32": self.backend.conv.allow_hf32,
-                # Without this the chip saturates, and masks of -inf do not behave.
-                "inf_and_nan": self.backend.utils.is_support_inf_nan(),
-                **{variable: os.environ.get(variable) for variable in _VARIABLES},
-            },
+            "jit_compile": not self.backend.is_jit_compile_false(),
+            "matmul_hf32": self.backend.matmul.allow_hf32,
+            "conv_hf32": self.backend.conv.allow_hf32,
+            # Without this the chip saturates, and masks of -inf do not behave.
+            "inf_and_nan": self.backend.utils.is_support_inf_nan(),
+            **{variable: os.environ.get(variable) for variable in _VARIABLES},
         }
 
-    def require_dtype(self, dtype: torch.dtype) -> None:
-        if dtype == torch.float64:
-            raise Unavailable("torch-npu computes float64 as float32")
-        if dtype == torch.bfloat16 and not self.backend.is_bf16_supported():
-            raise Unavailable(f"{self.backend.get_device_name(self.index)} has no bfloat16")
+    # torch-npu's own functions also see to its queue of launches, in every version.
+    def synchronize(self) -> None:
+        self.backend.synchronize(self.index)
+
+    def activate(self) -> None:
+        self.backend.set_device(self.index)
 
     @contextmanager
     def watching_fallbacks(self) -> Iterator[set[str]]:
@@ -85,26 +81,23 @@ class Npu(Accelerator):
 
 
 def _check_versions(name: str) -> None:
+    present = torch.__version__.partition("+")[0]
+    remedy = f'pip install --no-deps "torch-npu=={present}.*"'
+    if "ASV_ENV_DIR" in os.environ:
+        remedy = "asv from an environment with torch-npu, and pin its torch in asv.conf.json"
     try:
         installed = metadata.version("torch-npu")
     except metadata.PackageNotFoundError:
         raise absent(
             name,
-            "torch-npu is not installed. Install Ascend's driver and CANN; then, in a clone of "
-            'gradgauge, run: pip install ".[npu]"',
+            f"torch-npu is not installed. With Ascend's driver and CANN in place, run: {remedy}",
         ) from None
-    wanted, present = (".".join(text.split(".")[:2]) for text in (installed, torch.__version__))
-    if wanted != present:
+    wanted, minor = (".".join(text.split(".")[:2]) for text in (installed, present))
+    if wanted != minor:
         raise absent(
             name,
             f"torch-npu {installed} needs torch {wanted}, and this is torch {torch.__version__}. "
-            f'Run: pip install "torch-npu=={present}.*", or install torch {wanted} for the CPU.',
-        )
-    if torch.backends.cuda.is_built():
-        raise absent(
-            name,
-            f"torch-npu needs the CPU build of torch, and {torch.__version__} is built for CUDA. "
-            f"Install torch {wanted}'s CPU build, as PyTorch's installation page shows.",
+            f"Run: {remedy}",
         )
 
 
@@ -117,14 +110,16 @@ def _import_torch_npu(name: str) -> Any:
         cause: BaseException | None = error
         while cause is not None and not _CANN_LIBRARY.search(str(cause)):
             cause = cause.__cause__ or cause.__context__
-        if cause is None or (library := _CANN_LIBRARY.search(str(cause))) is None:
-            raise absent(name, f"torch-npu does not import: {describe(error)}") from None
-        raise absent(
-            name,
-            f"torch-npu cannot load {library[0]}, which comes with CANN and Ascend's driver. "
-            "Install the CANN toolkit and its operator package, then run: "
-            "source /usr/local/Ascend/ascend-toolkit/set_env.sh",
-        ) from None
+        reason = f"torch-npu does not import: {describe(error)}"
+        if library := _CANN_LIBRARY.search(str(cause)):
+            reason = (
+                f"torch-npu cannot load {library[0]}, which comes with CANN and Ascend's driver. "
+                "Install the CANN toolkit and its operator package, then run: "
+                "source /usr/local/Ascend/ascend-toolkit/set_env.sh"
+            )
+        if torch.backends.cuda.is_built():
+            reason += f"\nIt needs torch's CPU build, and {torch.__version__} is built for CUDA."
+        raise absent(name, reason) from None
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from gradgauge.torch_internals import custom_backend_name
 
 
 class StandIn(Device):
-    timed = False
+    timed = counts_memory = False
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -27,8 +27,8 @@ class StandIn(Device):
         except Exception as error:
             raise absent(
                 name,
-                f"it rests on private interfaces that torch {torch.__version__} has changed "
-                f"({describe(error)}). It is tested with torch 2.13.",
+                f"it rests on private interfaces that torch {torch.__version__} lacks "
+                f"({describe(error)}). It needs torch 2.10 or newer, and is tested with 2.13.",
             ) from None
         self._table = installed_table()
         self.finds_fallbacks = self._table is not None
@@ -43,6 +43,12 @@ class StandIn(Device):
     def require_dtype(self, dtype: torch.dtype) -> None:
         if dtype == torch.float64:
             raise Unavailable("the stand-in refuses float64, which Ascend cards lack")
+
+    @contextmanager
+    def in_use(self, *, deterministic: bool) -> Iterator[None]:
+        # Autograd makes its threads at the first backward pass, for the devices that exist then.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
 
     @contextmanager
     def watching_fallbacks(self) -> Iterator[set[str]]:

@@ -1,7 +1,7 @@
 """A torch back end whose tensors live in host memory and run the CPU's kernels.
 
-To torch its type is "npu", so that code written for Ascend takes its usual branches. It must be
-installed before the process's first backward pass, and it cannot be removed.
+To torch its type is "npu", so that code written for Ascend takes its usual branches. It cannot be
+removed from a process.
 """
 
 from collections.abc import Callable, Iterator

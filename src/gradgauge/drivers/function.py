@@ -1,5 +1,6 @@
 """Checking a function or module: its results, its derivatives and its side effects."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -35,6 +36,8 @@ _REMEDY = (
 )
 # What an author raises on purpose, for inputs that a function does not support.
 _REFUSALS = (ValueError, AssertionError, NotImplementedError)
+
+_UNREPEATABLE = "does not have a deterministic implementation"  # In a warning of torch's.
 
 
 class FunctionDriver(Driver[FunctionRoutine]):
@@ -76,7 +79,7 @@ class FunctionDriver(Driver[FunctionRoutine]):
 
     def check_thoroughly(self, variant: Variant) -> list[Check]:
         bound, outcome, random_state = self._runs.perform(variant)
-        untouched = torch.equal(random_state, torch.get_rng_state())
+        untouched = all(map(torch.equal, random_state, self.device.random_state()))
         first, checks = outcome.snapshot(), self._check_outcome(variant, outcome)
         # Autograd hands the same tensor to every consumer of a result, as at a residual connection.
         overwritten = "was overwritten by the backward pass, which corrupts other gradients"
@@ -137,7 +140,14 @@ class FunctionDriver(Driver[FunctionRoutine]):
         bound = self._runs.bind(variant) if self.call.state else bound
         bound.upstream.clear()
         self._runs.seed()
-        return Check.that("a second call", identical(first, bound.run()), "gives other bits")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            same = identical(first, bound.run())
+        messages = (str(each.message) for each in caught)
+        if not same and (excuse := next((m for m in messages if _UNREPEATABLE in m), "")):
+            reason = f"{excuse.partition(_UNREPEATABLE)[0]}has no deterministic form on this device"
+            return replace(Check.unchecked("a second call", reason), optional=True)
+        return Check.that("a second call", same, "gives other bits")
 
     def _check_invariants(self, variant: Variant, first: Outcome) -> Iterator[Check]:
         def run(inputs: Inputs, upstream: Tensor | None = None) -> invariants.Outputs:

@@ -60,7 +60,7 @@ class FunctionRuns:
         hidden = self.routine.hidden
         return call.replacing({name: x for name, x in call.inputs.items() if name not in hidden})
 
-    def perform(self, variant: Variant) -> tuple[Differentiator, Outcome, Tensor]:
+    def perform(self, variant: Variant) -> tuple[Differentiator, Outcome, list[Tensor]]:
         """Also gives the global random state from before the call that counts."""
         bound, order = self.bind(variant), self.workload.calling.order
         if order == "refilled":
@@ -68,7 +68,7 @@ class FunctionRuns:
             self._distract(bound.run)
             bound.refill(self.call)
         self.seed()
-        random_state, outcome = torch.get_rng_state(), bound.forward()
+        random_state, outcome = self.device.random_state(), bound.forward()
         if order == "two_forwards":
             self._distract(self.bind(variant, other_values(self.call)).forward)
         if order == "backward_twice":

@@ -28,6 +28,7 @@ class Pool:
     jobs: int = 1
     fresh_workers: bool = False  # One for each group, as timing needs.
     starting: Callable[[Group], None] = lambda group: None
+    cards: int = 1  # The jobs take one each, from the environment's on.
     files: dict[str, str] = field(default_factory=dict)  # Digests of the user's, as imported.
 
     def __enter__(self) -> Self:
@@ -60,6 +61,7 @@ class Pool:
         # Each job starts at its own part of the list, so that they compile different kernels.
         count, worker, device = len(self.groups), None, None
         first = job * count // min(self.jobs, count)
+        environment = replace(self.environment, card=self.environment.card + job % self.cards)
         try:
             with ExitStack() as stack:
                 for index in (*range(first, count), *range(first)):
@@ -71,7 +73,7 @@ class Pool:
                     while left := tuple(name for name in group.variants if name not in results):
                         if worker is None or self.fresh_workers or device != group.setting.device:
                             stack.close()
-                            worker = stack.enter_context(self.environment.start(self._stop))
+                            worker = stack.enter_context(environment.start(self._stop))
                         device = group.setting.device  # A process has room for one accelerator.
                         found, lost = self._ask(worker, replace(group, variants=left))
                         results |= {result.variant: result for result in found}

@@ -40,7 +40,9 @@ def _relay(connection: Connection) -> None:
     with connection, suppress(EOFError, OSError, KeyboardInterrupt):
         _, start = json.loads(connection.recv_bytes())
         tree = start["tree"] and Tree(**start["tree"])
-        environment = Environment(Source(**start["source"]), tree, start["timeout"])
+        environment = Environment(
+            Source(**start["source"]), tree, start["timeout"], card=start["card"]
+        )
         with environment.start(_HungUp(connection)) as worker:
             while True:
                 operation, arguments = json.loads(connection.recv_bytes())

@@ -50,9 +50,13 @@ def worker_context() -> Any:
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
-    usual, tempfile.tempdir = tempfile.tempdir, folder  # For the server's socket.
+    # For the server's socket, and for the folder that importing torch 2.7's compiler makes.
+    usual, variable = tempfile.tempdir, os.environ.get("TMPDIR")
+    tempfile.tempdir = os.environ["TMPDIR"] = folder
     try:
         multiprocessing.forkserver.ensure_running()
     finally:
         tempfile.tempdir = usual
+        del os.environ["TMPDIR"]
+        os.environ.update({"TMPDIR": variable} if variable else {})
     return context

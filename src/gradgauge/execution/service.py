@@ -30,10 +30,10 @@ from gradgauge.cases import Filters, Group, Setting, select
 from gradgauge.declarations.routine import Routine
 from gradgauge.declarations.variant import Variant
 from gradgauge.devices.base import absent
-from gradgauge.errors import Unavailable, UsageError, command_failure, describe, explain
+from gradgauge.errors import DeviceLost, Unavailable, UsageError, command_failure, describe, explain
 from gradgauge.execution import outputs, turns
 from gradgauge.execution.tree import Tree
-from gradgauge.files import digest
+from gradgauge.files import digest, relative_name
 from gradgauge.metrics import timing
 from gradgauge.results.records import Result, encode
 from gradgauge.sources.source import Source
@@ -64,7 +64,7 @@ def serve(start: str, connection: Connection, pulse: Any) -> None:
         operation, arguments = json.loads(connection.recv_bytes())
         try:
             service.reply(getattr(service, operation)(**arguments))
-        except _Unloadable as error:
+        except (_Unloadable, DeviceLost) as error:
             service.reply(str(error), "lost")
         except Exception as error:
             service.reply(command_failure(error), "refusal")
@@ -230,4 +230,4 @@ class Service:
         files = (getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in new)
         ours = (*_INSTALLED, tempfile.gettempdir(), os.environ.get("TORCHINDUCTOR_CACHE_DIR", "\0"))
         own = (file for file in files if file and not self._tree and not file.startswith(ours))
-        return {os.path.relpath(file): digest(Path(file)) for file in own}
+        return {relative_name(file): digest(Path(file)) for file in own}

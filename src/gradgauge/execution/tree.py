@@ -1,8 +1,8 @@
 """Keeping a worker to one copy of the measured code."""
 
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -23,6 +23,10 @@ class Tree:
     suite: str | None = None  # This version's own declarations, if it has any.
     generated: Sequence[str] = ()  # Git-ignored files in `folder`, which are the working tree's.
     gaps: Sequence[str] = ()  # What could not be copied, and the remedy.
+
+    def moved(self, to: Callable[[str], str]) -> "Tree":
+        """With each of its paths changed."""
+        return replace(self, folder=to(self.folder), suite=self.suite and to(self.suite))
 
     def activate(self) -> None:
         """Make this process import the packages from here, whatever is installed."""

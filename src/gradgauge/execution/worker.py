@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from gradgauge import _autoload, devices
-from gradgauge.devices.base import absent
+from gradgauge.devices.base import CARD_VARIABLE, absent
 from gradgauge.errors import UsageError
 from gradgauge.execution import service
 from gradgauge.execution.interpreters import relay_address
@@ -45,6 +45,7 @@ class Environment:
     tree: Tree | None = None  # Where the measured packages come from, if not the installed ones.
     timeout: float = 180
     python: str | None = None  # The interpreter, if it is not this one.
+    card: int = 0  # The one that a device's name stands for, unless the name has an index.
 
     def start(self, stop: Stop | None = None) -> "Worker":
         """A fresh process. Setting `stop` interrupts a wait for it from another thread."""
@@ -135,6 +136,7 @@ class LocalWorker(Worker):
         os.close(descriptor)
         self._log = Path(name)
         variables = os.environ | _autoload.ENVIRONMENT | {"TMPDIR": scratch}
+        variables[CARD_VARIABLE] = str(environment.card)
         start = json.dumps({**asdict(environment), "variables": variables, "log": name})
         self._process = context.Process(target=service.serve, args=(start, theirs, self._pulse))
         self._process.start()

@@ -44,17 +44,20 @@ class Gate:
         timed = {(group.setting.routine, group.setting.dtype) for group in self.groups}
         object.__setattr__(self, "dtypes", self.dtypes or timed)
 
-    def compare(self, base: Tree, head: Tree, *, timed: bool = True) -> list[Change]:
+    def compare(
+        self, base: Tree, head: Tree, history: doubts.History | None = None, *, timed: bool = True
+    ) -> list[Change]:
         """It leaves out the further cases that pass with the same bits on both sides."""
         deadline = time.monotonic() + self.budget
+        history = history or doubts.History.of(self.project, base, head)
         older, newer = (
             Side(replace(self.environment, tree=tree, python=python), self.routines, self.filters)
             for tree, python in zip((base, head), self.pythons, strict=True)
         )
         names = [*self.routines, *(routine for routine, _ in older.declared or ())]
-        reasons = doubts.accepted(self.project, older, self.accept, names)
+        reasons = doubts.accepted(self.project, history, older, self.accept, names)
         self.say(f"Memory and error of {base.label} and {head.label}")
-        changes = self._untimed(older, newer)
+        changes = self._untimed(older, newer, history)
 
         jobs = usual_jobs(self.groups + self.further)
         accuracy = Accuracy(self.project, self.routines, older, newer, jobs)
@@ -80,7 +83,7 @@ class Gate:
         cases = max(sum(len(group.variants) for group in timed), 1)
         return replace(self, groups=timed, further=further, cases=cases, reports_removals=False)
 
-    def _untimed(self, base: Side, head: Side) -> list[Change]:
+    def _untimed(self, base: Side, head: Side, history: doubts.History) -> list[Change]:
         """These figures repeat exactly, so one pass is enough, and both sides can run at once."""
         request = {"operation": "evaluate_for_the_gate", "files": True}
         request |= {"metrics": (*UNTIMED, *RETENTION)}
@@ -95,7 +98,7 @@ class Gate:
         for change in changes:
             change.doubt = doubts.why_unlike(change, base, head)
             if not (change.doubt or any(self.pythons)):
-                change.doubt = doubts.why_beyond_reach(change, self.project, base, head)
+                change.doubt = doubts.why_beyond_reach(change, self.project, history, head)
         return changes
 
 

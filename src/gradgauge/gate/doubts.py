@@ -3,11 +3,13 @@
 import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from gradgauge.cases import matching
 from gradgauge.declarations.project import Project
 from gradgauge.errors import Unavailable, UsageError
+from gradgauge.execution.tree import Tree
 from gradgauge.gate.changes import Change
 from gradgauge.gate.sides import Side
 from gradgauge.gate.trees import repository
@@ -15,6 +17,28 @@ from gradgauge.git import GitError, git
 from gradgauge.results.records import Result
 
 _REMEDY = "Set `source` under [tool.gradgauge] to a folder that holds all of your packages"
+
+
+@dataclass(frozen=True)
+class History:
+    """All that a comparison asks of git, so that it can run where the repository is not."""
+
+    top: Path
+    changed: frozenset[str]  # The files that differ between the two versions, relative to `top`.
+    accepted_before: dict[str, str]  # The base's own table `accept`.
+
+    @classmethod
+    def of(cls, project: Project, base: Tree, head: Tree) -> "History":
+        top, earlier = repository(project), {}
+        commits = filter(None, (base.commit, head.commit))
+        changed = git(
+            top, "diff", "--name-only", "--no-renames", "--no-relative", "-z", *commits, "--"
+        )
+        with suppress(GitError, ValueError, KeyError):
+            if project.file and base.commit:
+                text = git(project.file.parent, "show", f"{base.commit}:./{project.file.name}")
+                earlier = tomllib.loads(text.lstrip("\ufeff"))["tool"]["gradgauge"]["accept"]
+        return cls(top, frozenset(changed.split("\0")), earlier)
 
 
 def why_unlike(change: Change, base: Side, head: Side) -> str:
@@ -35,7 +59,7 @@ def why_unlike(change: Change, base: Side, head: Side) -> str:
     return ""
 
 
-def why_beyond_reach(change: Change, project: Project, base: Side, head: Side) -> str:
+def why_beyond_reach(change: Change, project: Project, history: History, head: Side) -> str:
     """Empty if the subject's code comes from each side's own version."""
     if not change.comparable:
         return ""
@@ -46,12 +70,10 @@ def why_beyond_reach(change: Change, project: Project, base: Side, head: Side) -
             f"it runs no tracked code from the folder {project.source!r}, so no commit could "
             f"change it. {_REMEDY}"
         )
-    top = repository(project)
+    top = history.top
     for path in sorted(path for path in map(Path, files) if path.is_relative_to(top)):
-        commits = filter(None, (base.tree.commit, head.tree.commit))
-        if not path.is_relative_to(project.suite) and git(
-            top, "--literal-pathspecs", "diff", "--name-only", *commits, "--", str(path)
-        ):
+        changed = path.relative_to(top).as_posix() in history.changed
+        if changed and not path.is_relative_to(project.suite):
             return (
                 f"it runs {path.relative_to(top)}, which has changed but lies outside the folder "
                 f"{project.source!r}. {_REMEDY}"
@@ -71,14 +93,10 @@ def removed(project: Project, base: Side, head: Side) -> Iterator[Change]:
 
 
 def accepted(
-    project: Project, base: Side, flags: Sequence[str], names: list[str]
+    project: Project, history: History, base: Side, flags: Sequence[str], names: list[str]
 ) -> dict[str, str]:
     """Reasons by routine. An entry that the base has too was for an earlier change."""
-    earlier = {}
-    with suppress(GitError, ValueError, KeyError):
-        if project.file and base.tree.commit:
-            text = git(project.file.parent, "show", f"{base.tree.commit}:./{project.file.name}")
-            earlier = tomllib.loads(text.lstrip("\ufeff"))["tool"]["gradgauge"]["accept"]
+    earlier = history.accepted_before
     reasons = {name: why for name, why in project.accepted.items() if earlier.get(name) != why}
     reasons |= {name.strip(): "It is named by --accept." for x in flags for name in x.split(",")}
     found: dict[str, str] = {}

@@ -3,7 +3,10 @@
 A test that takes `gradgauge_case` is run once for each case of the suite in its own folder.
 """
 
+import argparse
+import itertools
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -22,26 +25,42 @@ from gradgauge.metrics.definitions import UNTIMED
 from gradgauge.results import known
 from gradgauge.results.records import Result
 
-_FILTERS = ("routine", "variant", "workload", "dtype", "device", "threads")
+_OPTIONS = ("routine", "variant", "workload", "dtype", "device", "threads", "quick")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    options = parser.getgroup("gradgauge")
-    for name in _FILTERS:
-        options.addoption(
-            f"--{name}",
-            action="append",
-            default=[],
-            help=f"as `gradgauge run --{name}`; repeatable",
+    """Each option is --gradgauge-NAME, and also --NAME unless the project has one of that name."""
+    parse = parser.parse
+
+    def add(prefix: str, name: str) -> None:
+        how: Any = {"action": "store_true"} if name == "quick" else {"action": "append"}
+        text = f"as `gradgauge run --{name}`. It is also --{name}, unless that is taken"
+        parser.getgroup("gradgauge").addoption(
+            f"--{prefix}{name}", dest=f"gradgauge_{name}", help=text, **how
         )
-    options.addoption("--quick", action="store_true", help="as `gradgauge run --quick`")
+
+    def parse_with_short_names(args: Any, *more: Any, **keywords: Any) -> Any:
+        # Only now is every conftest.py loaded that could define one of them.
+        _, unknown = parser.parse_known_and_unknown_args(args)
+        for name in {*_OPTIONS} & {word.partition("=")[0].removeprefix("--") for word in unknown}:
+            add("", name)
+        return parse(args, *more, **keywords)
+
+    with suppress(ValueError, argparse.ArgumentError):  # A second suite's conftest.py.
+        for name in _OPTIONS:
+            add("gradgauge-", name)
+        vars(parser)["parse"] = parse_with_short_names
+
+
+def _option(config: pytest.Config, name: str) -> Any:
+    return config.getoption(f"gradgauge_{name}", None) or (False if name == "quick" else ())
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "gradgauge_case" not in metafunc.fixturenames:
         return
     try:
-        filters = Filters(*map(metafunc.config.getoption, (*_FILTERS, "quick")))
+        filters = Filters(*(_option(metafunc.config, name) for name in _OPTIONS))
         project = find_project(folder := metafunc.definition.path.parent)
         suite = load_suite(folder, (project.root / project.source,) if project.root else ())
         for device in filters.devices:
@@ -66,7 +85,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def gradgauge_case(request: pytest.FixtureRequest) -> Iterator[Callable[[Any], None]]:
     """Call it with the `benchmark` fixture."""
     routine, group = request.param
-    budget = timing.QUICK if request.config.getoption("quick") else timing.FULL
+    budget = timing.QUICK if _option(request.config, "quick") else timing.FULL
 
     def run(benchmark: Any) -> None:
         def schedule(timers: Mapping[str, timing.Timer], guard: timing.Guard) -> None:
@@ -75,7 +94,7 @@ def gradgauge_case(request: pytest.FixtureRequest) -> Iterator[Callable[[Any], N
                     _time(benchmark, timer, budget)
 
         benchmark.group = str(group.setting)
-        (result,) = evaluate(routine, group, UNTIMED, schedule=schedule)
+        (result,) = evaluate(routine, group, (*UNTIMED, "device_time"), schedule=schedule)
         known.excuse([result], find_project(request.path.parent).known_failures)
         benchmark.extra_info.update(_extra_info(routine, result))
         reason = " at ".join(filter(None, (result.reason, result.location)))
@@ -94,12 +113,17 @@ def gradgauge_case(request: pytest.FixtureRequest) -> Iterator[Callable[[Any], N
 
 
 def _time(benchmark: Any, timer: timing.Timer, budget: timing.Budget) -> None:
+    # As in `run`, a card is waited for once in each batch of calls, and not after each call.
+    ends_a_batch = itertools.cycle([False] * (timer.calls - 1) + [True])
+
     def run_and_wait() -> None:
         timer.call.run()
-        timer.device.synchronize()
+        if next(ends_a_batch):
+            timer.device.synchronize()
 
     affordable = int(budget.seconds / max(timer.sample() * timer.calls, 1e-9))
     rounds = max(budget.fewest, min(budget.most, affordable))
+    timer.settle()
     benchmark.pedantic(run_and_wait, teardown=timer.settle, iterations=timer.calls, rounds=rounds)
 
 
@@ -110,7 +134,7 @@ def _extra_info(routine: Routine, result: Result) -> dict[str, Any]:
         **asdict(result.setting),
         **{
             key: getattr(result, key)
-            for key in ("variant", "role", "status", "reason", "fallbacks")
+            for key in ("variant", "role", "status", "reason", "fallbacks", "card", "switches")
         },
         "environment": f"torch {torch.__version__} {model}".strip(),
         "versions": {name: series_version(routine, workload, name) for name in ("time", "error")},

@@ -6,13 +6,21 @@ from gradgauge.devices import Device
 from gradgauge.drivers.base import Prepared
 from gradgauge.metrics.timing import Timer
 
-_ARRAY_BYTES = 128 << 20
-STREAMED_BYTES = 3 * _ARRAY_BYTES
-# Fewer bytes stay in the cache, where this limit does not apply.
-SMALLEST_INPUT = 10_000_000
+
+def smallest_input(device: Device) -> int:
+    """Fewer bytes stay in the cache, where this limit does not apply."""
+    return max(10_000_000, device.cache_bytes)
+
+
+def streamed_bytes(device: Device) -> int:
+    return 3 * _array_bytes(device)
 
 
 def stream_timer(device: Device) -> Timer:
     """`a += b`, which reads two arrays and writes one."""
-    a, b = torch.ones(2, _ARRAY_BYTES // 4, dtype=torch.float32, device=device.place)
+    a, b = torch.ones(2, _array_bytes(device) // 4, dtype=torch.float32, device=device.place)
     return Timer(Prepared(lambda: a.add_(b)), device)
+
+
+def _array_bytes(device: Device) -> int:
+    return max(128 << 20, 4 * device.cache_bytes)

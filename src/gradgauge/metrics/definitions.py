@@ -8,6 +8,7 @@ from typing import Any, Literal
 from gradgauge.accuracy.checks import Check
 from gradgauge.declarations.thresholds import Thresholds
 from gradgauge.devices import Device
+from gradgauge.devices.base import Accelerator
 from gradgauge.drivers.base import Prepared
 from gradgauge.metrics import bandwidth, figures, memory, timing, tracing
 
@@ -48,7 +49,7 @@ class Metric:
     unit: str
     format: Callable[[float], str]
     # The phase of the engine that it needs, and how to read it afterwards. None means no value.
-    phase: Literal["first call", "retention", "timing", "accuracy"] | None = None
+    phase: Literal["first call", "retention", "cold timing", "timing", "accuracy"] | None = None
     measure: Callable[[Any], Reading | float | None] = lambda seen: None
     # For a metric that repeats exactly: the most that it may rise to from a value.
     ceiling: Callable[[Thresholds, Any], Any] | None = None
@@ -64,9 +65,16 @@ def _time(seen: Observations) -> Reading | None:
     return Reading(median, low=low, high=high, samples=samples, calls_per_sample=calls)
 
 
+def _device_time(seen: Observations) -> Reading | None:
+    if seen.timer is None:
+        return None
+    median, low, high = timing.median_interval(samples := seen.timer.cold_samples())
+    return Reading(median, low=low, high=high, samples=samples, calls_per_sample=1)
+
+
 def _bandwidth(seen: Observations) -> float | None:
-    stream = seen.stream
-    return bandwidth.STREAMED_BYTES / statistics.median(stream.samples) if stream else None
+    stream, size = seen.stream, bandwidth.streamed_bytes(seen.device)
+    return size / statistics.median(stream.samples) if stream else None
 
 
 def _bandwidth_share(seen: Observations) -> float | None:
@@ -94,6 +102,10 @@ def _timed(device: type[Device]) -> bool:
     return device.timed
 
 
+def _counts_memory(device: type[Device]) -> bool:
+    return device.counts_memory
+
+
 def _accelerator(device: type[Device]) -> bool:
     return device is not Device
 
@@ -113,6 +125,10 @@ _WHOLE = "{:,.0f}".format
 METRICS = {metric.name: metric for metric in (
     Metric("time", "s", figures.seconds, "timing", _time, applies=_timed),
     Metric(
+        "device_time", "s", figures.seconds, "cold timing", _device_time,
+        applies=lambda device: issubclass(device, Accelerator),
+    ),
+    Metric(
         "mean_time", "s", figures.seconds, "timing", lambda seen: seen.timer and seen.timer.mean(),
         applies=_timed,
     ),
@@ -122,17 +138,19 @@ METRICS = {metric.name: metric for metric in (
     ),
     Metric(
         "peak_memory", "bytes", figures.size, "first call",
-        lambda seen: memory.true_peak(seen.prepared, seen.device), _memory_ceiling, _timed,
+        lambda seen: memory.true_peak(seen.prepared, seen.device), _memory_ceiling,
+        _counts_memory,
     ),
     Metric("state_memory", "bytes", figures.size, "first call", _state, _memory_ceiling),
     Metric(
         "retained_memory", "bytes", figures.size, "retention",
-        lambda seen: max(seen.held - (_state(seen) or 0), 0), _memory_ceiling, _timed,
+        lambda seen: max(seen.held - (_state(seen) or 0), 0), _memory_ceiling,
+        _counts_memory,
     ),
     Metric(
         "memory_growth", "bytes", figures.size, "retention",
         lambda seen: GROWTH_CALLS * memory.growth(seen.prepared, seen.device), _memory_ceiling,
-        _timed,
+        _counts_memory,
     ),
     Metric(
         "operations", "count", _WHOLE, "first call", lambda seen: seen.counts.operations,
@@ -161,7 +179,7 @@ ACCURACY = ("error", "bound_used", "update_bias", "update_lost")
 # Only the gate takes these, since they need a profiler on the first call.
 RETENTION = tuple(name for name, metric in METRICS.items() if metric.phase == "retention")
 USUAL = tuple(name for name in METRICS if name not in RETENTION)
-UNTIMED = tuple(name for name in USUAL if METRICS[name].phase != "timing")
+UNTIMED = tuple(name for name in USUAL if "timing" not in str(METRICS[name].phase))
 
 
 def in_unit(value: float, unit: str) -> str:

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 from gradgauge.devices import Device
+from gradgauge.devices.base import Accelerator
 from gradgauge.drivers.base import Prepared
 
 # Short calls are batched to about this long, so that the clock and the device's queue vanish.
@@ -99,6 +100,15 @@ class Timer:
             self.call.refresh()
             seconds.append(time_once(self.call, self.device))
         return statistics.fmean(seconds)
+
+    def cold_samples(self) -> list[float]:
+        """By a card's own clock, each of one run that finds the card's cache cold."""
+        assert isinstance(self.device, Accelerator)
+        clock, seconds = self.device.cold_clock(), []
+        for _ in range(max(len(self.samples), Budget.fewest)):
+            self.call.refresh()
+            seconds.append(clock(self.call.run))
+        return seconds
 
     def conclude(self) -> None:
         if truer := self.call.conclude(min(self.samples, default=self.rough_seconds)):

@@ -32,7 +32,8 @@ def print_comparison(console: Console, comparison: record.Comparison) -> None:
     setting = None
     for change in _timed(comparison.changes):
         if setting != (setting := change.head.setting):
-            table.add_row(Text(f"{setting.routine} {setting_label(setting)}", "cyan"))
+            heading = f"{setting.routine} {setting_label(setting)}{_place(comparison, change)}"
+            table.add_row(Text(heading, "cyan"))
         table.add_row(
             f"  {change.head.variant}", *_cells(change), style="red" if change.regressions() else ""
         )
@@ -108,6 +109,13 @@ def _title(comparison: record.Comparison) -> str:
     pythons = comparison.environments[0].get("pythons")
     base, head = (f" in {python}" for python in pythons) if pythons else ("", "")
     return f"{comparison.head}{head} against {comparison.base}{base}"
+
+
+def _place(comparison: record.Comparison, change: Change) -> str:
+    """Its host and card, unless all cases had the same."""
+    places = {(each.head.host, each.head.card) for each in _timed(comparison.changes)}
+    spread = len({host for host, _ in places}) > 1 or len({card for _, card in places} - {None}) > 1
+    return f" on {' '.join(filter(None, (change.head.host, change.head.card)))}" * spread
 
 
 def _timed(changes: list[Change]) -> list[Change]:
@@ -187,7 +195,7 @@ def _markdown(comparison: record.Comparison) -> str:
     lines += [f"- **{literal(name)}**: {literal(text)}" for name, text in _regressions(changes)]
     lines += [f"- {literal(name)}: {literal(text)}" for name, text in _notes(changes)]
     rows = [("case", *_HEADINGS), ("---", *["--:"] * len(_HEADINGS))]
-    rows += [(literal(change.name), *_cells(change)) for change in _timed(changes)]
+    rows += [(literal(c.name + _place(comparison, c)), *_cells(c)) for c in _timed(changes)]
     table = [f"| {' | '.join(row)} |" for row in rows]
     return "\n".join(
         [*lines, "", "<details><summary>All cases</summary>", "", *table, "", "</details>", ""]

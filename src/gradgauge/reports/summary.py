@@ -48,13 +48,20 @@ def setting_label(case: Any) -> str:
     return ", ".join([case.workload, case.dtype, *device, *threads])
 
 
-def fallback_notes(cases: pd.DataFrame) -> Iterator[str]:
+def device_notes(cases: pd.DataFrame) -> Iterator[str]:
     columns = ["routine", "variant", "device", "fallbacks"]
     for case in cases[cases.fallbacks != ""][columns].drop_duplicates().itertuples():
         real = is_timed(str(case.device))
         happened = "ran on the CPU" if real else "not in torch-npu's kernel table"
         names = str(case.fallbacks).replace(" ", ", ")
         yield f"{case.routine}, {case.variant}, {case.device}: {happened}: {names}"
+    # A subject can turn on TF32 or HF32 for itself, and for those that share its worker.
+    for (device, machine), own in cases[cases.switches != ""].groupby(["device", "machine"]):
+        if len(kinds := own.groupby("switches", sort=False).variant.unique()) > 1:
+            shared = set.intersection(*(set(str(text).split(", ")) for text in kinds.index))
+            for text, variants in kinds.items():
+                differing = ", ".join(x for x in str(text).split(", ") if x not in shared)
+                yield f"{device} on {machine} had {differing} in cases of: {', '.join(variants)}"
 
 
 def tally(cases: pd.DataFrame) -> str:

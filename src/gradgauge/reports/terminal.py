@@ -16,6 +16,7 @@ from gradgauge.results.tables import Tables
 _RUN_COLUMNS = {
     "time": "time",
     "±": "interval",
+    "cold": "device_time",
     "mean": "mean_time",
     "speed": "speed",
     "bandwidth": "bandwidth_share",
@@ -26,6 +27,7 @@ _RUN_COLUMNS = {
     "syncs": "host_syncs",
     "error": "error",
 }
+_COLD_LEGEND = "cold: by the card's own clock, with its cache emptied. time is by the host's.\n"
 _LEGEND = (
     "time: the median. ±: its 95% interval. mean: it includes work that is done now and then.\n"
     "speed: the fastest peer's time over this one's. state: what an optimizer holds.\n"
@@ -39,7 +41,7 @@ def print_run(console: Console, tables: Tables, out: Path) -> None:
     cases = tables.cases
     for routine, lines in summary.worded(cases).groupby("routine", sort=False):
         console.print(_run_table(str(routine), lines))
-    console.print(_LEGEND)
+    console.print(_COLD_LEGEND * bool(cases.device_time.notna().any()) + _LEGEND)
     for comparison in device_comparison.compare_devices(tables):
         _print_device_comparison(console, comparison)
     _print_conclusion(console, tables, cases[cases.status == "error"], out)
@@ -97,7 +99,7 @@ def _print_conclusion(console: Console, tables: Tables, notable: pd.DataFrame, o
             for line in (*finding.details(), f"replay: {finding.replay_command(out)}"):
                 console.print(f"  {line}", soft_wrap=True)
     console.print()
-    for note in (*summary.fallback_notes(cases), *findings.omissions(tables)):
+    for note in (*summary.device_notes(cases), *findings.omissions(tables)):
         console.print(note, style="yellow", soft_wrap=True)
     for reason, alike in cases[cases.status == "unavailable"].groupby("reason", sort=False):
         first, more = alike.iloc[0], f" and {len(alike) - 1} more" * (len(alike) > 1)

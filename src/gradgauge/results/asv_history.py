@@ -35,6 +35,13 @@ def _read(file: Path) -> dict[str, Any]:
 def _add_results(into: dict[str, Any], document: dict[str, Any], file: Path) -> None:
     if into["result_columns"] != document["result_columns"]:
         raise UsageError(f"{file} was written by another version of asv")
+    if (theirs := document.get("params", {}).get("cpu")) != (
+        ours := into.get("params", {}).get("cpu")
+    ):
+        raise UsageError(
+            f"{file} is from the processor {theirs}, and its machine's other results from {ours}. "
+            "Give each model of processor a machine name of its own."
+        )
     for name, row in document["results"].items():
         # As text, since a skipped case is NaN, which equals nothing.
         if json.dumps(into["results"].setdefault(name, row)) != json.dumps(row):

@@ -1,8 +1,8 @@
 """Everything outside the code that can change a figure."""
 
 import json
-import os
 import platform
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
@@ -15,21 +15,22 @@ import torch
 from gradgauge.cases import thread_count
 from gradgauge.declarations.project import Project
 from gradgauge.git import GitError, git
+from gradgauge.results.records import host_name
 
-# torch.get_float32_matmul_precision raises once any back end's own setting has been used.
-_MATMUL: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 _PACKAGES = ("gradgauge", "torch", "numba", "numpy", "torch-npu")
 
 
 def describe_environment(project: Project, devices: dict[str, Any]) -> dict[str, Any]:
     """`devices` holds the description of each accelerator in use."""
     commit, dirty = _source_state(project.root)
+    date = datetime.now(UTC).isoformat(timespec="seconds")
+    return {"commit": commit, "dirty": dirty, "date": date} | describe_machine(devices)
+
+
+def describe_machine(devices: dict[str, Any]) -> dict[str, Any]:
     processor = describe_processor()
     return {
-        "commit": commit,
-        "dirty": dirty,
-        "date": datetime.now(UTC).isoformat(timespec="seconds"),
-        "machine": os.environ.get("GRADGAUGE_MACHINE") or platform.node(),
+        "machine": host_name(),
         "system": platform.platform(),
         "processor": processor["model"],
         "cores": thread_count("all"),
@@ -40,14 +41,30 @@ def describe_environment(project: Project, devices: dict[str, Any]) -> dict[str,
     }
 
 
+def hosts_note(machines: Iterable[dict[str, Any]]) -> list[str]:
+    """For a report whose own environment is only that of the command."""
+    hosts = set()
+    for each in machines:
+        model = next((card["model"] for card in each["accelerators"].values()), each["processor"])
+        hosts.add(f"{each['machine']} ({model}, torch {each['versions']['torch']})")
+    return [f"Measured on these hosts: {', '.join(sorted(hosts))}."] if hosts else []
+
+
 def describe_processor() -> dict[str, Any]:
     return {
         "model": _processor_model(),
         "switches": {
             "cpu_capability": torch.backends.cpu.get_cpu_capability(),
-            "float32_matmul_precision": _MATMUL.fp32_precision.replace("none", "ieee"),
+            "float32_matmul_precision": _matmul_precision(),
         },
     }
+
+
+def _matmul_precision() -> str:
+    # torch.get_float32_matmul_precision raises once the settings of torch 2.9 have been used.
+    if settings := getattr(torch.backends.mkldnn, "matmul", None):
+        return str(settings.fp32_precision).replace("none", "ieee")
+    return torch.get_float32_matmul_precision().replace("highest", "ieee")
 
 
 @cache

@@ -101,11 +101,8 @@ class RunFolder:
         now |= {k: run.environment.get(k) == earlier.environment.get(k) for k in _SAME_TO_RESUME}
         now |= {name: digest(Path(name)) == then for name, then in earlier.files.items()}
         if not (changed := [name for name, same in now.items() if not same]):
-            run.environment, run.results, run.files = (
-                earlier.environment,
-                earlier.results,
-                earlier.files,
-            )
+            run.environment, run.shards = earlier.environment, earlier.shards
+            run.results, run.files = earlier.results, earlier.files
         elif not earlier.complete:
             raise UsageError(
                 f"cannot resume the run in {folder}, since this has changed: {', '.join(changed)}. "

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gradgauge.metrics.definitions import METRICS
-from gradgauge.results.tables import Case, Origin, Row, cell
+from gradgauge.results.tables import Case, Origin, Row, cell, worded_switches
 
 # The median's 95% interval from the quartiles (McGill, Tukey and Larsen 1978).
 _NOTCH = 1.57
@@ -35,7 +35,11 @@ def pytest_rows(document: dict[str, Any]) -> Iterator[Row]:
             texts = ("routine", "workload", "dtype", "device", "variant", "role")
             names: dict[str, Any] = {name: str(extra[name]) for name in texts}
             case = Case(**names, threads=int(extra["threads"]))
-            case = case._replace(fallbacks=" ".join(extra.get("fallbacks") or ()))
+            case = case._replace(
+                fallbacks=" ".join(extra.get("fallbacks") or ()),
+                card=str(extra.get("card") or ""),
+                switches=worded_switches(extra.get("switches")),
+            )
             known, versions = (
                 {key: str(extra[key]) for key in ("status", "reason")},
                 extra["versions"],

@@ -1,5 +1,7 @@
 """What is known about one case, as an object and as plain data."""
 
+import os
+import platform
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
@@ -46,7 +48,11 @@ class Result:
     flags: list[str] | None = None  # Those that brought the user's own code or inputs.
     inputs: dict[str, Any] | None = None  # Their `elements`, `options` and `checksum`.
     known: str | None = None  # The project's reason, if it has listed this failure.
-    shard: int | None = None  # In a merged run, the index of the environment that measured it.
+    # In a merged run or a cluster's, the index of the environment that measured it.
+    shard: int | None = None
+    host: str | None = field(default_factory=lambda: host_name())
+    card: str | None = None  # Such as "npu:3".
+    switches: dict[str, Any] | None = None  # The card's, in the worker, after the variant had run.
 
     @property
     def key(self) -> tuple[Setting, int, str]:
@@ -112,6 +118,10 @@ class Result:
         self.stage, self.reason = stage, _BLAME.get(stage or "", "") + cause
 
 
+def host_name() -> str:
+    return os.environ.get("GRADGAUGE_MACHINE") or platform.node()
+
+
 def why_not_vouched(results: Iterable[Result], partly_run: Iterable[object] = ()) -> str:
     """Why these results, in which no subject failed, are still no pass. Empty if they are one.
 
@@ -154,6 +164,7 @@ def decode(case: dict[str, Any]) -> Result:
     parts = {
         "setting": build(Setting, case),
         "status": case["status"],
+        "host": case.get("host"),
         "metrics": {name: build(Reading, each) for name, each in case["metrics"].items()},
         "checks": list(map(decode_check, case["checks"])),
     }

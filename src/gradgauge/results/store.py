@@ -28,7 +28,16 @@ class Run:
     plan: dict[str, Any] = field(default_factory=dict)
     # Digests of the user's files that were measured, so that `--resume` mixes no versions.
     files: dict[str, str] = field(default_factory=dict)
-    shards: list[dict[str, Any]] = field(default_factory=list)  # Their environments, once merged.
+    # The environments of its shards once they are merged, or of a cluster's hosts.
+    shards: list[dict[str, Any]] = field(default_factory=list)
+
+    def place(self, results: list[Result], machine: dict[str, Any]) -> None:
+        """Note that another host has measured these."""
+        environment = {k: v for k, v in self.environment.items() if k != "notes"} | machine
+        if environment not in self.shards:
+            self.shards.append(environment)
+        for result in results:
+            result.shard = self.shards.index(environment)
 
     def to_json(self, cases: Iterable[str] | None = None) -> str:
         """`cases` may give the results' JSON, if that is at hand."""

@@ -45,6 +45,8 @@ class Case(NamedTuple):
     exception: str = ""
     location: str = ""
     known: str = ""
+    card: str = ""
+    switches: str = ""
 
 
 class Cell(NamedTuple):
@@ -104,7 +106,8 @@ class Tables:
 
     def public(self) -> "pd.DataFrame":
         """The table of `gradgauge.load` and of results.csv."""
-        later = ["saved_case", "exception", "location", "known"]  # Older columns keep their places.
+        # Older columns keep their places.
+        later = ["saved_case", "exception", "location", "known", "card", "switches"]
         return self.metrics[[name for name in (*_CASE, *Cell._fields) if name not in later] + later]
 
     @cached_property
@@ -153,7 +156,7 @@ def rows_of(run: Run) -> tuple[list[Row], dict[Row, dict[str, Any]]]:
             inputs.get("elements"), inputs.get("options", ""), inputs.get("checksum", ""),
             " ".join(result.fallbacks or ()), shlex.join(result.flags or ()),
             result.saved_case or "", result.exception or "", result.location or "",
-            result.known or "",
+            result.known or "", result.card or "", worded_switches(result.switches),
         )  # fmt: skip
         shown = (
             ()
@@ -170,6 +173,10 @@ def rows_of(run: Run) -> tuple[list[Row], dict[Row, dict[str, Any]]]:
             rows.append((*case, *figure))
         checks |= {(*case, n): _check_row(each, result) for n, each in enumerate(result.checks)}
     return rows, checks
+
+
+def worded_switches(switches: Mapping[str, Any] | None) -> str:
+    return ", ".join(f"{name}={value}" for name, value in (switches or {}).items())
 
 
 def _check_row(check: Check, result: Result) -> dict[str, Any]:

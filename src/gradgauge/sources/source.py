@@ -1,7 +1,7 @@
 """Describes the code to test as plain data, from which any process can build its routines."""
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,8 @@ from gradgauge.sources.optimizers import (
 )
 from gradgauge.sources.saved_case import read_case
 from gradgauge.sources.targets import TOLERANCE, Targets
+
+_PATHS = ("suite", "inputs", "saved_case")
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,11 @@ class Source:
                 raise UsageError(f"--{name.replace('_', '-')} needs --optimizer or --function")
         if self.inputs and not self.routine:
             raise UsageError("--inputs needs one --routine, or --optimizer or --function")
+
+    def moved(self, to: Callable[[str], str]) -> "Source":
+        """With each of its paths changed."""
+        files = {name: to(path) for name in _PATHS if (path := getattr(self, name))}
+        return replace(self, folders=list(map(to, self.folders)), **files)  # type: ignore[arg-type]
 
     def examine(self) -> Any:
         """Tries the user's code, so call it in a worker."""

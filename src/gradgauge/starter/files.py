@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 import tomllib
 from collections.abc import Iterator
 from importlib import metadata
@@ -36,6 +37,8 @@ def write_files(repository: Repository, origin: str) -> Iterator[tuple[str, Path
         requirement=requirement,
         folder=root.resolve().relative_to(repository.top.resolve()).as_posix(),
         depth=len(root.resolve().relative_to(repository.top.resolve()).parts),
+        can_fork=sys.platform == "linux",  # Windows cannot, and on macOS it is not safe.
+        has_npu=any(metadata.distributions(name="torch-npu")),
         torch=metadata.version("torch").partition("+")[0],
     )
 

@@ -1,10 +1,10 @@
 """From stored results to the site's files."""
 
-import os
 from pathlib import Path
 from urllib.parse import quote
 
 from gradgauge.declarations.project import Project
+from gradgauge.files import relative_name
 from gradgauge.metrics import figures
 from gradgauge.metrics.definitions import label
 from gradgauge.reports.dashboard import charts, overview
@@ -52,7 +52,7 @@ def build_site(
         choices=choices,
         pages={routine: f"{charts.slug(routine)}.html" for routine in choices["routine"]},
         asv_site=asv_site
-        and quote(Path(os.path.relpath(asv_site, folder.path), "index.html").as_posix()),
+        and quote(Path(relative_name(asv_site, folder.path), "index.html").as_posix()),
         history_name=charts.history_name,
         label=label,
         colour=colour,

@@ -1,0 +1,174 @@
+"""Tasks on a Ray cluster. Ray places and retries them, and each starts workers of its own."""
+
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gradgauge.cases import Group, by_device
+from gradgauge.errors import UsageError, command_failure, describe
+from gradgauge.execution import shipping
+from gradgauge.execution.pool import Pool
+from gradgauge.execution.server import scratch_folder
+from gradgauge.execution.worker import Environment, describe_device
+from gradgauge.results.environment import describe_machine
+from gradgauge.results.records import Result, host_name
+
+_RESOURCES = {"cpu": "CPU", "npu-standin": "CPU", "npu": "NPU", "cuda": "GPU", "xpu": "GPU"}
+_RETRIES = 10  # Of a task whose node is lost. A subject's crash is a result, and no cause for one.
+_IDLE_SECONDS = 1.0
+# Where nothing is timed, so many groups share a worker, because starting a card takes seconds.
+_GROUPS_PER_TASK = 16
+
+
+class Task(NamedTuple):
+    device: str
+    threads: int
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+
+class Done(NamedTuple):
+    value: Any
+    machine: dict[str, Any]  # The description of the host that ran the task.
+
+
+@dataclass(frozen=True)
+class Cluster:
+    _ray: Any
+
+    def places(self, device: str) -> int:
+        """How many tasks on this device can run at once."""
+        resource = _resource(device)
+        if not (count := int(self._ray.cluster_resources().get(resource, 0))):
+            raise UsageError(
+                f"no node of the Ray cluster has the resource {resource}, for {device}"
+            )
+        return count
+
+    def run(self, tasks: Sequence[Task]) -> Iterator[Done | None]:
+        """Each task's answer once, in any order. None means that a second has passed."""
+        for device in {task.device for task in tasks}:
+            self.places(device)
+        # Without max_calls, Ray would start a new process for every task that has a GPU.
+        remote = self._ray.remote(max_calls=0, max_retries=_RETRIES)(_on_a_node)
+        waiting = [remote.options(**_needs(task)).remote(task, str(Path.cwd())) for task in tasks]
+        while waiting:
+            ready, waiting = self._ray.wait(waiting, timeout=_IDLE_SECONDS)
+            try:
+                done = self._ray.get(ready[0]) if ready else None
+            except self._ray.exceptions.RayError as error:
+                cause = str(error).strip().rpartition("\n")[2]
+                raise UsageError(f"Ray could not run a task: {cause}") from None
+            if isinstance(done, str):
+                raise UsageError(done)
+            yield done
+
+
+@contextmanager
+def connected(address: str, paths: Iterable[str]) -> Iterator[Cluster]:
+    """The nodes get a copy of `paths`. Whatever still runs at the end is cancelled."""
+    try:
+        ray = import_module("ray")
+    except ImportError:
+        raise UsageError(
+            '--ray needs Ray. In a clone of gradgauge, run: pip install ".[ray]"'
+        ) from None
+    if address.strip() in ("", "local"):
+        raise UsageError("--ray takes the HOST:PORT of a cluster that is running, or 'auto'")
+    with tempfile.TemporaryDirectory(dir=scratch_folder()) as folder:
+        shipping.pack(Path(folder), paths)
+        runtime = {"working_dir": folder, "env_vars": {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}}
+        try:
+            ray.init(
+                address.strip(),
+                runtime_env=runtime,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+            )
+        except Exception as error:
+            ray.shutdown()
+            raise UsageError(
+                f"cannot use the Ray cluster at {address}: {describe(error)}"
+            ) from None
+        try:
+            yield Cluster(ray)
+        finally:
+            ray.shutdown()
+
+
+def paths_of(*holders: Any) -> tuple[list[str], list[Any]]:
+    """Of sources and trees: their resolved paths, and themselves with those."""
+    paths: list[str] = []
+
+    def resolve(path: str) -> str:
+        paths.append(str(Path(path).resolve()))
+        return paths[-1]
+
+    return paths, [holder.moved(resolve) for holder in holders]
+
+
+def evaluate_on(
+    address: str,
+    environment: Environment,
+    groups: Sequence[Group],
+    request: Mapping[str, Any],
+    fresh_workers: bool,
+) -> Generator[tuple[list[Result], dict[str, str], dict[str, Any]], None, None]:
+    """What a `Pool` gives, a group at a time, with its `files` and the machine's description."""
+    paths, (source,) = paths_of(environment.source)
+    environment, tasks = replace(environment, source=source), []
+    with connected(address, paths) as cluster:
+        for device, own in by_device(groups).items():
+            even = max(len(own) // (2 * cluster.places(device)), 1)
+            size = 1 if fresh_workers else min(even, _GROUPS_PER_TASK)
+            for share in (own[start : start + size] for start in range(0, len(own), size)):
+                threads = max(group.setting.threads for group in share)
+                tasks.append(Task(device, threads, _evaluate, (environment, share, request)))
+        for done in cluster.run(tasks):
+            for results, files in done.value if done else [([], {})]:
+                yield results, files, done.machine if done else {}
+
+
+def _resource(device: str) -> str:
+    if device not in _RESOURCES:
+        raise UsageError(
+            f"--ray chooses the card itself, and takes one of: {', '.join(_RESOURCES)}"
+        )
+    return _RESOURCES[device]
+
+
+def _needs(task: Task) -> dict[str, Any]:
+    resource = _resource(task.device)
+    cards: dict[str, Any] = {"GPU": {"num_gpus": 1}, "NPU": {"resources": {"NPU": 1}}}
+    return {"num_cpus": task.threads, **cards.get(resource, {})}
+
+
+def _on_a_node(task: Task, folder: str) -> Done | str:
+    """Text says why the command must end. Ray has left only this task's card visible."""
+    vars(sys.modules["__main__"]).pop("__file__", None)  # Or every worker would import Ray's.
+    try:
+        Path(shipping.unpacked(folder)).mkdir(parents=True, exist_ok=True)
+        os.chdir(shipping.unpacked(folder))
+        machine = _machine(task.device)
+        return Done(task.function(*task.arguments), machine)
+    except Exception as error:
+        return f"on {host_name()}: {command_failure(error)}"
+
+
+@cache
+def _machine(device: str) -> dict[str, Any]:
+    return describe_machine({device: describe_device(device)})
+
+
+def _evaluate(environment: Environment, groups: list[Group], request: Mapping[str, Any]) -> Any:
+    source = environment.source.moved(shipping.unpacked)
+    with Pool(replace(environment, source=source), source.routines(), groups, request) as pool:
+        return [(results, pool.files) for results in pool if results]
