@@ -16,6 +16,7 @@ from gradgauge_impl.optim.batch import GRAD, WEIGHT, Batch, State
 from gradgauge_impl.optim.chunks import chunks
 from gradgauge_impl.optim.foreach import cast_as, copy_as
 from gradgauge_impl.optim.fused import run_kernel
+from gradgauge_impl.optim.shards import is_distributed
 
 _REFUSED = {
     "capturable": "its steps are counted on the host, which a captured graph does not replay",
@@ -94,7 +95,10 @@ class FusedRMSprop(BatchedOptimizer):
         if not grads:
             return torch.zeros(())
         wide = torch.float64 if any(g.dtype == torch.float64 for g in grads) else torch.float32
-        norms = torch._foreach_norm(grads, 2, dtype=wide)
+        if any(map(is_distributed, grads)):  # In torch 2.14 their foreach form takes no dtype.
+            norms = [torch.linalg.vector_norm(grad, dtype=wide) for grad in grads]
+        else:
+            norms = list(torch._foreach_norm(grads, 2, dtype=wide))
         total: Tensor = torch.linalg.vector_norm(torch.stack([n.to(norms[0]) for n in norms]))
         torch.nn.utils.clip_grads_with_norm_(params, max_norm, total)
         return total
