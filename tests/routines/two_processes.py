@@ -80,7 +80,8 @@ def a_partial_gradient_is_summed(make, _folder):
 
 
 def replicas_stay_equal(make, _folder):
-    for sharded in (False, True):
+    # In older versions FSDP2 cannot replicate on a CPU.
+    for sharded in (False, True) if torch.__version__ >= "2.13" else (False,):
         model = build(seed=dist.get_rank())
         if sharded:
             mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))

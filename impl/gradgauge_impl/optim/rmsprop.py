@@ -139,7 +139,7 @@ class FusedRMSprop(BatchedOptimizer):
         state["step"] = int(state["step"])
         if "grad_avg" in state:
             square_avg, mean = state.pop("square_avg"), state["grad_avg"]
-            derived = (square_avg - mean * mean).clamp_min(0)
+            derived = (square_avg - mean * mean).clamp(min=0)
             # torch.optim carries `variance` along without updating it, so it may be out of date.
             saved = state.get("variance", derived)
             state["variance"] = saved.where(_square_avg(saved, mean) == square_avg, derived)
