@@ -10,7 +10,7 @@ from gradgauge.accuracy.checks import WORST
 from support import commit_all, lend_dependencies, run_module, with_home
 
 ENTROPY = "impl/gradgauge_impl/categorical/distributions.py"
-RIGHT = "values = information.entropy(self._wide_logits())"
+RIGHT = ".entropy(self._logits())"
 BENCH = ["--bench", r"^entropy\.4096x18\.track_(time|peak_memory|error|operations)\('portable'"]
 
 
