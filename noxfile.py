@@ -135,6 +135,14 @@ def functions(session: nox.Session) -> None:
 
 
 @nox.session
+def audit(session: nox.Session) -> None:
+    """Measure the audit on pretrained models. Words after -- choose among the studies."""
+    install(session, "real")
+    session.install("expecttest")  # torch's samples of its operators import it.
+    session.run("python", "-m", "studies.audit", *session.posargs)
+
+
+@nox.session
 def faults(session: nox.Session) -> None:
     """Check that `verify` catches every planted fault. Words after -- choose among them."""
     install(session, "test")

@@ -154,3 +154,56 @@ def test_working_below_autograd():
     assert not doubled.requires_grad
     assert not doubled.is_inference()
     assert (2 * x).requires_grad
+
+
+def test_an_operators_schema_decomposition_and_kernels():
+    aten = torch.ops.aten
+    arguments = harness.schema_arguments(aten.add.Tensor)
+    assert {each.name: each.default_value for each in arguments}["alpha"] == 1
+    assert harness.written_names(aten.add.out) == ["out"]
+    assert harness.written_names(aten.native_batch_norm.default)[0] == "running_mean"
+    assert harness.decomposition(aten.cudnn_batch_norm.default)
+    assert not harness.has_python_kernel(aten.i0.default)
+    operator = torch.library.custom_op("gradgauge_internals::same", _same, mutates_args=())
+    assert harness.has_python_kernel(operator._opoverload)
+
+
+def _same(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+def test_the_running_node_is_the_one_that_the_forward_call_made():
+    x, seen = torch.ones(1, requires_grad=True), []
+    y, made = x.exp(), harness.node_number()
+    y.grad_fn.register_prehook(lambda _: seen.append(harness.running_node()))
+    y.backward()
+    assert harness.node_number(seen[0]) == made
+    assert harness.running_node() is None
+
+
+def test_functions_are_intercepted_even_if_bound_before():
+    operator, seen = torch.library.custom_op("gradgauge_internals::f", _same, mutates_args=()), []
+    operator.register_autograd(lambda ctx, grad: grad)
+
+    def intercept(function, apply, *args):
+        seen.append(harness.operator_behind(function, args)[0])
+        return apply(*args)
+
+    with harness.intercepting_functions(intercept):
+        operator(torch.ones(1, requires_grad=True))
+    operator(torch.ones(1, requires_grad=True))
+    assert list(map(str, seen)) == ["gradgauge_internals.f.default"]
+
+
+def test_modes_transforms_and_a_hooked_calls_keywords():
+    with harness.TorchDispatchMode() as mode:
+        assert harness.innermost_mode() is mode
+        with harness.without_modes():
+            assert harness.innermost_mode() is None
+    assert torch.vmap(lambda x: x + harness.in_a_transform())(torch.zeros(1)) == 1
+    seen = []
+    with torch.nn.modules.module.register_module_forward_pre_hook(
+        lambda *_: seen.append(harness.keywords_of_hooked_call())
+    ):
+        torch.nn.Identity()(input=3)
+    assert seen == [{"input": 3}]

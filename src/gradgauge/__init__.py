@@ -1,7 +1,7 @@
 """Speed, memory and numerical accuracy of PyTorch optimizers and gradient routines.
 
 Start with `function_routine` or `optimizer_routine`, and pass the result to `assert_accurate` or
-`measure`. `load` reads stored results.
+`measure`. `audit` checks a whole training step, and `load` reads stored results.
 """
 
 from importlib import import_module
@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from gradgauge._exports import *  # noqa: F403
 
 __all__ = [  # noqa: F405
-    "Bound", "Call", "Check", "Evaluation", "FunctionRoutine", "HardInputs", "Inputs",
+    "Audit", "Bound", "Call", "Check", "Evaluation", "FunctionRoutine", "HardInputs", "Inputs",
     "Limit", "OptimizerRoutine", "Probe", "SamplerRoutine", "Scenario", "Unavailable",
-    "UsageError", "Variant", "Workload", "assert_accurate", "cached", "function_routine",
+    "UsageError", "Variant", "Workload", "assert_accurate", "audit", "cached", "function_routine",
     "grade", "hard_histories", "invariants", "load", "measure", "models",
     "optimizer_routine", "regimes", "stepwise",
 ]  # fmt: skip

@@ -4,7 +4,9 @@ from gradgauge.accuracy.checks import Check as Check
 from gradgauge.accuracy.checks import Limit as Limit
 from gradgauge.accuracy.comparison import grade as grade
 from gradgauge.accuracy.tolerances import Bound as Bound
+from gradgauge.api import Audit as Audit
 from gradgauge.api import assert_accurate as assert_accurate
+from gradgauge.api import audit as audit
 from gradgauge.api import function_routine as function_routine
 from gradgauge.api import measure as measure
 from gradgauge.api import optimizer_routine as optimizer_routine

@@ -1,34 +1,37 @@
 """For notebooks and tests. These run in the calling process, so a crash is not contained."""
 
 import os
-import random
-import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from gradgauge.auditing.auditor import Auditor
+from gradgauge.auditing.settings import Settings, names, step_range
 from gradgauge.cases import Filters, select
 from gradgauge.declarations.project import Project, find_project
 from gradgauge.declarations.routine import FunctionRoutine, OptimizerRoutine, Routine
 from gradgauge.devices import Device, open_device
 from gradgauge.drivers.base import SKIPPED
+from gradgauge.drivers.recorded.sandbox import random_state_kept
 from gradgauge.engine import evaluate
 from gradgauge.errors import UsageError
+from gradgauge.files import relative_name
 from gradgauge.inputs.tensor_files import as_inputs, read_inputs
 from gradgauge.metrics import timing
 from gradgauge.metrics.definitions import ACCURACY, USUAL
-from gradgauge.results import known
+from gradgauge.results import known, store
 from gradgauge.results.records import Result, why_not_vouched
 from gradgauge.results.store import Run
 from gradgauge.results.tables import Tables
 from gradgauge.sources.functions import declare_function, examine_function
 from gradgauge.sources.optimizers import declare_optimizer
+from gradgauge.sources.scripts import REPLAYING, Script
 from gradgauge.sources.targets import TOLERANCE, Target, Targets
 
 if TYPE_CHECKING:
@@ -195,9 +198,9 @@ def assert_accurate(
         lines = []
         for finding in findings.findings(tables, tables.cases):
             case = finding.example
-            names = ["variant", "workload", "dtype"]
-            names += ["device"] * bool(device) + ["seed"] * bool(seed)
-            replay = ", ".join(f"{name}={getattr(case, name)!r}" for name in names)
+            keys = ["variant", "workload", "dtype"]
+            keys += ["device"] * bool(device) + ["seed"] * bool(seed)
+            replay = ", ".join(f"{name}={getattr(case, name)!r}" for name in keys)
             details = (*finding.details(), f"replay: assert_accurate(..., {replay})")
             lines += [finding.heading, *(f"  {line}" for line in details)]
         raise AssertionError("\n".join(lines))
@@ -210,8 +213,83 @@ def assert_accurate(
         warnings.warn(line, stacklevel=2)
 
 
-def _listed(names: Names) -> Sequence[str]:
-    return [names] if isinstance(names, str) else names
+@dataclass
+class Audit:
+    """What `audit` has found. It is filled in once the watched steps or the block have ended.
+
+    Args:
+        table: The table that `load` gives. The failures come first, by their error.
+        failures: The names of the operations and Functions that failed, the worst first.
+        doubt: Why it is no pass even without a failure, as when nothing was audited.
+
+    >>> Audit().passed
+    False
+    """
+
+    table: "pd.DataFrame | None" = None
+    failures: list[str] = field(default_factory=list)
+    doubt: str = "the audit has not ended"
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures and not self.doubt
+
+
+@contextmanager
+def audit(
+    out: str | os.PathLike[str] = "reports/audit",
+    *,
+    steps: int | str | range = 3,
+    known: Names = (),
+    save_inputs: Names = (),
+) -> Iterator[Audit]:
+    """Replay every operation in this block in float64, as `gradgauge audit` does for a script.
+
+    It prints what it finds and writes a report. A failure raises nothing, so training goes on.
+
+    Args:
+        out: The folder for the report and the saved cases.
+        steps: How many optimizer steps to watch, or a range such as "100-102". The first step in
+            the block is step 1.
+        known: Names of Functions or operations that are inexact on purpose.
+        save_inputs: Paths of modules, or "optimizer", whose real inputs to save for `--inputs`.
+
+    Yields:
+        An `Audit`.
+
+    >>> with audit() as found:  # doctest: +SKIP
+    ...     train()
+    >>> assert found.passed, found.failures  # doctest: +SKIP
+    """
+    from rich.console import Console  # asv's side does without these.
+
+    from gradgauge.reports.audit import doubt
+    from gradgauge.reports.audit_folder import publish
+    from gradgauge.results.folder import RUN_FILES, claimed
+
+    found, folder = Audit(), Path(out).absolute()
+    settings = Settings(str(folder), *step_range(steps), names(known), names(save_inputs))
+
+    def deliver(run: Run) -> None:
+        if run.complete:
+            found.doubt = doubt(run.environment["audit"], of_a_script=False)
+            failed = (result.setting.routine for result in run.results if result.fails_the_run)
+            found.failures = list(dict.fromkeys(failed))
+            console = Console(markup=False, highlight=False, emoji=False, stderr=True)
+            with random_state_kept():
+                publish(run, Path(relative_name(folder)), console, found.doubt)
+            found.table = Tables.of_run(run).public()
+            console.print(*[f"No verdict: {found.doubt}.\n"] * bool(found.doubt), end="")
+
+    with ExitStack() as stack:
+        if not os.environ.get(REPLAYING):
+            stack.enter_context(claimed(folder, RUN_FILES, store.FORMAT, store.FORMAT_VERSION))
+            stack.enter_context(Auditor(settings, Script.running(), deliver))
+        yield found
+
+
+def _listed(given: Names) -> Sequence[str]:
+    return [given] if isinstance(given, str) else given
 
 
 def _results(
@@ -226,17 +304,12 @@ def _results(
 @contextmanager
 def _torch_state_kept(*devices: Device) -> Iterator[None]:
     threads = torch.get_num_threads()
-    states = {device: device.random_state() for device in (open_device("cpu"), *devices)}
-    numpy = sys.modules.get("numpy")  # A worker in another environment may lack it.
-    of_python, of_numpy = random.getstate(), numpy and numpy.random.get_state()
+    states = {device: device.random_state() for device in devices}
     try:
-        with torch.enable_grad():
+        with random_state_kept(), torch.enable_grad():
             yield
     finally:
         torch.set_num_threads(threads)
         for device, state in states.items():
             if not device.fault():
                 device.set_random_state(state)
-        random.setstate(of_python)
-        if numpy:
-            numpy.random.set_state(of_numpy)

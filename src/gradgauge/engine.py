@@ -12,6 +12,7 @@ import torch
 from gradgauge.accuracy.checks import Check
 from gradgauge.cases import Group, Setting, thread_count
 from gradgauge.declarations.fingerprint import fingerprint
+from gradgauge.declarations.recorded import DerivativeRoutine, OperationRoutine, RecordedRoutine
 from gradgauge.declarations.routine import (
     FunctionRoutine,
     OptimizerRoutine,
@@ -25,6 +26,8 @@ from gradgauge.drivers.base import Driver, Prepared
 from gradgauge.drivers.function import FunctionDriver
 from gradgauge.drivers.optimizers.conformance import ConformanceDriver
 from gradgauge.drivers.optimizers.driver import OptimizerDriver
+from gradgauge.drivers.recorded.derivative import DerivativeDriver
+from gradgauge.drivers.recorded.operation import OperationDriver
 from gradgauge.drivers.sampler import SamplerDriver
 from gradgauge.errors import DeviceLost, Unavailable, explain
 from gradgauge.metrics import bandwidth, memory, timing, tracing
@@ -61,14 +64,14 @@ def evaluate(
         visit: Gets each variant between its costs and its accuracy. The gate reads outputs so.
     """
     cases = _Cases(routine, group, metrics, announce)
-    torch.set_num_threads(group.setting.threads)
+    _use_threads(group.setting.threads)
     with cases.guard(None, "workload"):
         driver = open_driver(routine, group.setting, group.seed)
     if not any(cases.remaining()):
         return list(cases.results.values())
     # Bits are compared only where nothing is timed, and a time must be that of normal use.
     deterministic = not schedule and bool(visit or cases.wanted("accuracy"))
-    with driver.device.in_use(deterministic=deterministic):
+    with driver.device.in_use(deterministic=deterministic and driver.compares_bits):
         cases.start(driver)
         if schedule or cases.wanted("first call"):
             _measure_costs(cases, driver, schedule if driver.device.timed else None)
@@ -77,9 +80,9 @@ def evaluate(
                 visit(driver, variant, result)  # type: ignore[misc]
         if cases.wanted("accuracy"):
             # Where time is measured, nothing else runs, so the oracle may have every core.
-            torch.set_num_threads(thread_count("all") if schedule else group.setting.threads)
+            _use_threads(thread_count("all") if schedule else group.setting.threads)
             failure = _consult_oracle(cases, driver)
-            torch.set_num_threads(group.setting.threads)
+            _use_threads(group.setting.threads)
             _check_accuracy(cases, driver, failure, thorough)
     return list(cases.results.values())
 
@@ -90,12 +93,24 @@ def open_driver(routine: Routine, setting: Setting, seed: int = 0) -> Driver[Rou
         return FunctionDriver(routine, setting, seed)
     if isinstance(routine, OptimizerRoutine):
         return (ConformanceDriver if routine.usage else OptimizerDriver)(routine, setting, seed)
+    if isinstance(routine, OperationRoutine):
+        return OperationDriver(routine, setting, seed)
+    if isinstance(routine, DerivativeRoutine):
+        return DerivativeDriver(routine, setting, seed)
     assert isinstance(routine, SamplerRoutine)
     return SamplerDriver(routine, setting, seed)
 
 
+def _use_threads(count: int) -> None:
+    # Setting even the present count changes how MKL splits its work, and so a script's bits.
+    if torch.get_num_threads() != count:
+        torch.set_num_threads(count)
+
+
 def series_version(routine: Routine, workload: Workload, metric: str) -> str:
     """Changes with the inputs, options and method. For the error, also with the oracle."""
+    if isinstance(routine, RecordedRoutine):  # Its inputs are whatever the script had.
+        return fingerprint(_METHOD_VERSION)
     parts = [_METHOD_VERSION, workload.make, workload.options, getattr(routine, "gradients", ())]
     if workload.scenario.zero_grad == "to_none":
         parts.append("new gradient tensors")

@@ -44,15 +44,15 @@ def describe(error: BaseException) -> str:
 def locate(error: BaseException, *, in_harness: bool = False) -> str:
     """The file and line of the innermost frame in the user's code, or else in the harness."""
     if isinstance(error, SyntaxError) and error.filename:
-        return _place(error.filename, error.lineno or 1)
+        return place_in_source(error.filename, error.lineno or 1)
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         if package not in _LIBRARIES and (package == "gradgauge") == in_harness:
-            return _place(frame.f_code.co_filename, line)
+            return place_in_source(frame.f_code.co_filename, line)
     return ""
 
 
-def _place(filename: str, line: int) -> str:
+def place_in_source(filename: str, line: int) -> str:
     path, here = Path(filename), Path.cwd()
     return f"{path.relative_to(here) if path.is_relative_to(here) else path}:{line}"
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,7 +12,10 @@ from typing import Any
 from gradgauge.errors import UsageError, describe
 
 # What reading a JSON document of the wrong structure raises.
-DAMAGE = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError, RuntimeError)
+DAMAGE = (
+    KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError, RuntimeError,
+    zlib.error,
+)  # fmt: skip
 
 
 def cache_folder() -> Path:

@@ -1,13 +1,16 @@
 """Every private torch interface that the harness uses. Each has a test."""
 
+import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._profiler import _EventType
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 # Optimizers import this on first use, which takes over a second.
@@ -18,6 +21,10 @@ operation_names = torch._C._dispatch_get_all_op_names
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 custom_backend_name = torch._C._get_privateuse1_backend_name
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+innermost_mode = _python_dispatch._get_current_dispatch_mode
+without_modes = _python_dispatch._disable_current_modes
+running_node = torch._C._current_autograd_node
+in_a_transform = torch._C._are_functorch_transforms_active
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
@@ -56,6 +63,67 @@ def written_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> list
     return [
         given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write
     ]
+
+
+def schema_arguments(operation: Any) -> list[Any]:
+    """Each has a `name`, a `default_value`, and the flags `kwarg_only` and `is_out`."""
+    return list(operation._schema.arguments)
+
+
+def written_names(operation: Any) -> list[str]:
+    """Batch normalisation writes its running statistics, although its schema does not say so."""
+    return [
+        each.name
+        for each in operation._schema.arguments
+        if (each.alias_info and each.alias_info.is_write) or each.name.startswith("running_")
+    ]
+
+
+def decomposition(operation: Any) -> Callable[..., Any] | None:
+    """The operation written in simpler ones."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(operation)
+
+
+def has_python_kernel(operation: Any) -> bool:
+    """Whether Python code in this process has registered a kernel for any of its overloads."""
+    name = str(operation.overloadpacket).replace(".", "/")
+    entries = (entry.rpartition("/") for entry in torch.library._impls)
+    return any(full.partition(".")[0] == name and key != "Meta" for full, _, key in entries)
+
+
+def node_number(node: Any = None) -> int:
+    """Autograd numbers its nodes as it makes them. By default, this is the newest one's."""
+    return int(node._sequence_nr() if node else torch._C._autograd._get_sequence_nr() - 1)
+
+
+def keywords_of_hooked_call() -> dict[str, Any]:
+    """For a forward pre-hook on all modules, which is given only the positional arguments."""
+    return dict(sys._getframe(2).f_locals.get("kwargs", {}))
+
+
+@contextmanager
+def intercepting_functions(intercept: Callable[..., Any]) -> Iterator[None]:
+    """`intercept(cls, apply, *args)` replaces every `Function.apply`, even one bound earlier."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return intercept(cls, super(base, cls).apply, *args, **kwargs)
+
+    base.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        del base.apply
+
+
+def operator_behind(function: Any, args: Any) -> tuple[Any, Any, dict[str, Any]] | None:
+    """The operator and its arguments, if `register_autograd` has generated this Function."""
+    if not function.__name__.startswith("GeneratedBackwardFor_"):
+        return None
+    operator = inspect.getclosurevars(function.forward).nonlocals.get("op")
+    return operator and (operator, args[:-1], args[-1].keyword_only_args)
 
 
 def allocations(profile: Any) -> list[tuple[int, int]]:

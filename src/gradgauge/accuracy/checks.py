@@ -48,6 +48,7 @@ class Check:
         optional: Whether a case can be `ok` although this check is unchecked.
         independent: Whether a failure has a cause of its own, and is reported beside the first.
         figures: Values of metrics that were found on the way.
+        msprobe_grade: In an audit, the level that msprobe would give the result.
 
     >>> Check("recall", 2.0, "is 0.90, should be 0.94").status
     'failed'
@@ -73,6 +74,7 @@ class Check:
     optional: bool = False
     independent: bool = False
     figures: Mapping[str, float] | None = None
+    msprobe_grade: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("bound_used", "error", "largest_error", "ulps", "wrong_answer_used"):

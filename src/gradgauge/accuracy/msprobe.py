@@ -11,12 +11,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradgauge.accuracy.tensors import l2
+from gradgauge.accuracy.checks import WORST
+from gradgauge.accuracy.tensors import in_blocks, l2
 
 # As ratios, the most that these may be: the largest relative, mean relative and root mean square
 # error of the ordinary values, and the share of the small values that are off.
 _LEVELS = {"L2": (2, 1.2, 1.2, 2), "L1": (5, 1.5, 1.5, 2), "L0": (10, 2, 2, 2)}
 FIGURES = 4
+GRADES = (*_LEVELS, "below L0")  # The best comes first.
 # The benchmark's errors count as at least this. For float32 that is loose.
 _FLOORS = {"float16": 2**-11, "bfloat16": 2**-8, "float32": 2**-14}
 # Up to which size a value is small, and beyond which error a small value is off.
@@ -55,6 +57,16 @@ class ErrorSums:
         return self.largest, mean, rms, off
 
 
+def figures_of(got: Tensor, want: Tensor) -> Sequence[float]:
+    """Elements at which the oracle is not finite are left out. Any other NaN is the worst error."""
+    sums = ErrorSums()
+    for mine, right in in_blocks(got.flatten(), want.flatten()):
+        left_out = ~right.to(got.dtype).isfinite()
+        distance = (right - mine).abs_().nan_to_num_(WORST, WORST).masked_fill_(left_out, 0)
+        sums.add(distance, right.abs().masked_fill_(left_out, 0), got.dtype, int(left_out.sum()))
+    return sums.figures(got.numel()) or ()
+
+
 def msprobe_grade(tested: Figures, benchmark: Figures, dtype: str) -> str:
     """The strictest level that every quantity meets. It is empty if none can be graded."""
     # Release 0.1.0 stored three figures, which included the small values.
@@ -68,4 +80,4 @@ def msprobe_grade(tested: Figures, benchmark: Figures, dtype: str) -> str:
     for level, limits in _LEVELS.items():
         if all(all(map(operator.le, each, limits)) for each in ratios):
             return level
-    return "below L0"
+    return GRADES[-1]

@@ -10,6 +10,7 @@ from torch import Tensor
 from gradgauge.torch_internals import leaves
 
 _BLOCK_ELEMENTS = 1 << 16
+SMALLEST_MASK = -9900.0  # Older models mask with -1e4.
 
 
 def in_blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -67,3 +68,24 @@ def _same_leaf(first: object, second: object) -> bool:
     return first.shape == second.shape and bool(
         ((first == second) | (first.isnan() & second.isnan())).all()
     )
+
+
+def masked_places(x: Tensor) -> Tensor | None:
+    """Where it holds a mask: -inf, or a huge negative number far from all of its other values."""
+    if not (x.is_floating_point() and x.numel()) or float(x.min()) > SMALLEST_MASK:
+        return None
+    masked = x <= SMALLEST_MASK
+    rest = float(x.abs().masked_fill_(masked, 0).max())
+    return masked if -float(x.masked_fill(~masked, -math.inf).max()) >= 16 * rest else None
+
+
+def signed_noise(shape: torch.Size, generator: torch.Generator) -> Tensor:
+    """From 1/2 to 1 in size, so that every element moves."""
+    noise = torch.rand(shape, generator=generator, dtype=torch.float64).sub_(0.5)
+    return noise.add_(noise.sign(), alpha=0.5)
+
+
+def magnitudes(x: Tensor) -> Tensor:
+    """Of each finite element, and the median in place of 0."""
+    size = x.abs().nan_to_num_(0, 0, 0)
+    return size.masked_fill_(x == 0, float(size.median()) or 1.0)

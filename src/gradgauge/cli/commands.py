@@ -90,7 +90,9 @@ def verify(
             "under test in float32, unless filters say otherwise.",
         ),
     ] = None,
-    case: Annotated[Path | None, Option(help="Replay a case that --search saved.")] = None,
+    case: Annotated[
+        Path | None, Option(help="Replay a saved case. One from an audit is also shrunk.")
+    ] = None,
     fail_fast: Annotated[
         bool, Option("--fail-fast", help="Stop at the first failure of the code under test.")
     ] = False,
@@ -111,6 +113,44 @@ def verify(
 ) -> None:  # fmt: skip
     """Check accuracy on ordinary and hard inputs."""
     _work("measuring").verify(**locals())
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def audit(
+    script: Annotated[Path, Argument(help="A Python script that trains, unchanged.")],
+    arguments: Annotated[
+        list[str] | None, Argument(metavar="[ARGS]...", help="The script's own arguments.")
+    ] = None,
+    steps: Annotated[
+        str, Option(metavar="N", help="Watch the first N optimizer steps, or a range like 100-102.")
+    ] = "3",
+    out: Out = Path("reports/audit"),
+    known: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            help="A Function or operation that is inexact on purpose, and does not fail the "
+            "audit. Repeatable.",
+        ),
+    ] = None,
+    save_inputs: Annotated[
+        list[str] | None,
+        Option(
+            metavar="MODULE",
+            help="Save the real inputs of the module with this path, or of the 'optimizer', for "
+            "--inputs. Repeatable.",
+        ),
+    ] = None,
+    stop: Annotated[
+        bool, Option("--stop", help="End the script after the last watched step.")
+    ] = False,
+    device: Annotated[
+        str | None,
+        Option(metavar="npu-standin", help="Give the script the stand-in as its device 'npu'."),
+    ] = None,
+) -> None:
+    """Replay every operation of a script's training steps in float64, and name the wrong one."""
+    _work("audit", workers=False).audit(**locals())
 
 
 @app.command()

@@ -26,6 +26,7 @@ from gradgauge.results.environment import hosts_note
 from gradgauge.results.folder import PAGE_NAME, RUN_FILES, RunFolder, claimed
 from gradgauge.results.records import Result, unused_skips, why_not_vouched
 from gradgauge.results.tables import Tables
+from gradgauge.sources.recorded import RecordedCall
 from gradgauge.sources.saved_case import read_case
 
 
@@ -56,10 +57,17 @@ def verify(
         )
     if search and ray is not None:
         raise UsageError("--search saves its cases on this host; leave out --ray")
+    recorded = False
     if case:
         saved, seeds = read_case(case), [0]
         variants, dtypes = filters.variants or [saved.variant], filters.dtypes or [saved.dtype]
         filters = replace(filters, routines=(), workloads=(), variants=variants, dtypes=dtypes)
+        if recorded := isinstance(saved, RecordedCall):
+            filters = replace(filters, devices=filters.devices or [saved.device])
+            if list(filters.dtypes) != [saved.dtype] or ray is not None:
+                raise UsageError(
+                    "an audit's case runs here, in its own dtypes; leave out --dtype and --ray"
+                )
         if case.resolve().parent == (out / store.CASES).resolve():
             out /= store.REPLAY
     elif search and not selection.function:  # A function is searched in its example's dtype.
@@ -74,6 +82,8 @@ def verify(
     if search:
         seconds = search / sum(-(-len(own) // workers[name]) for name, own in shares)
         request = {"operation": "search", "seconds": seconds, "folder": str(out / store.CASES)}
+    elif recorded:
+        request = {"operation": "shrink", "folder": str(out / store.CASES)}
     _measure("verify", plan, request, [seeds, search], out=out, jobs=workers, **common)
 
 

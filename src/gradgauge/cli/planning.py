@@ -67,10 +67,12 @@ def make_plan(
     has_target = bool(selection.optimizer or selection.function)
     if project.root is None and has_target:
         project = replace(project, root=Path.cwd(), source="src" if Path("src").is_dir() else ".")
-    elif project.root is None:
+    elif project.root is None and not saved_case:
         errors.print("No [tool.gradgauge] table names a suite here, so this is the bundled one.")
     folders = () if base and project.build is not None else _source_folders(project)
-    source = Source(str(project.suite), list(map(str, (Path.cwd(),) * bool(own) + folders)), **own)
+    source = Source(
+        str(project.suite), list(map(str, (Path.cwd(),) * bool(own or saved_case) + folders)), **own
+    )
     if selection.inputs and not has_target and len(filters.routines) == 1:
         source = replace(source, routine=filters.routines[0])
     source.check_flags()
@@ -79,7 +81,7 @@ def make_plan(
             tree = stack.enter_context(exported(project, base, python)) if base else None
             usage = Environment(source, tree, python=python).ask("trying the code", "examine")
         source = replace(source, usage=usage)
-    else:
+    elif not saved_case:
         project.check_routine_names(source.routines())
     source = replace(source, saved_case=str(saved_case) if saved_case else None)
     if ray is not None and cards is not None:

@@ -1,6 +1,9 @@
 """The devices that cases run on. Opening one may start its driver, so no parent process does."""
 
+import sys
 from functools import cache
+
+import torch
 
 from gradgauge.devices.base import Accelerator, Device, kind_of
 from gradgauge.devices.cuda import Cuda
@@ -8,7 +11,7 @@ from gradgauge.devices.mps import Mps
 from gradgauge.devices.npu import Npu
 from gradgauge.devices.standin import StandIn
 
-__all__ = ["KINDS", "Device", "is_card", "is_timed", "kind_of", "open_device"]
+__all__ = ["KINDS", "Device", "is_card", "is_timed", "kind_of", "name_of", "open_device"]
 
 KINDS: dict[str, type[Device]] = {
     "cpu": Device,
@@ -24,6 +27,13 @@ KINDS: dict[str, type[Device]] = {
 def open_device(name: str) -> Device:
     """The device, ready for use in this process, or a UsageError with the cause and the remedy."""
     return KINDS[kind_of(name)](name)
+
+
+def name_of(place: torch.device) -> str:
+    """What gradgauge calls the device that a tensor is on."""
+    if place.type == "npu" and "torch_npu" not in sys.modules:
+        return "npu-standin"
+    return f"{place.type}:{place.index}" if place.index else place.type
 
 
 def is_timed(name: str) -> bool:

@@ -52,6 +52,11 @@ class Device:
         """The settings that change its results, as they are in this process now."""
         return {}
 
+    def reduced_precision(self, kind: str) -> str:
+        """The format, such as "TF32", to which a switch lets "matmul" or "conv" round float32."""
+        settings = getattr(torch.backends.mkldnn, kind, None)
+        return "bfloat16" * (getattr(settings, "fp32_precision", "") == "bf16")
+
     def fault(self) -> str:
         """Why it no longer works in this process, or nothing."""
         return ""
@@ -111,6 +116,9 @@ class Accelerator(Device):
     def description(self) -> dict[str, Any]:
         count, versions, switches = self.backend.device_count(), self.versions(), self.switches()
         return {"model": self.model(), "count": count, "versions": versions, "switches": switches}
+
+    def reduced_precision(self, kind: str) -> str:
+        return ""
 
     def model(self) -> str:
         return str(self.backend.get_device_name(self.index))

@@ -29,6 +29,9 @@ class Cuda(Accelerator):
             "bf16_reduced_precision_reduction": matmul.allow_bf16_reduced_precision_reduction,
         }
 
+    def reduced_precision(self, kind: str) -> str:
+        return "TF32" * bool(self.switches()["cudnn_tf32" if kind == "conv" else "matmul_tf32"])
+
     def in_use(self, *, deterministic: bool) -> AbstractContextManager[None]:  # type: ignore[override]
         if deterministic:  # cuBLAS reads this when it first runs.
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

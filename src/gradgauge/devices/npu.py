@@ -55,6 +55,9 @@ class Npu(Accelerator):
             **{variable: os.environ.get(variable) for variable in _VARIABLES},
         }
 
+    def reduced_precision(self, kind: str) -> str:
+        return "HF32" * bool(getattr(self.backend, kind).allow_hf32)
+
     # torch-npu's own functions also see to its queue of launches, in every version.
     def synchronize(self) -> None:
         self.backend.synchronize(self.index)

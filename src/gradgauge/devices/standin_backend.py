@@ -91,6 +91,7 @@ def _module() -> ModuleType:
         set_device=lambda device: None,
         get_device_name=lambda device=None: "stand-in",
         manual_seed_all=lambda seed: None,  # It draws from the CPU's generator.
+        get_amp_supported_dtype=list,  # It has no autocast, so torch warns and turns that off.
         _is_in_bad_fork=lambda: False,
         # Reading a value makes the wait visible to whoever counts them.
         synchronize=lambda device=None: torch.empty((), device=PLACE).item() and None,

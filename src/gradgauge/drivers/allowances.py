@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gradgauge.accuracy.checks import PLAINLY_WRONG, Limit
-from gradgauge.accuracy.tensors import all_finite, finite_l2
+from gradgauge.accuracy.tensors import all_finite, finite_l2, magnitudes, signed_noise
 from gradgauge.accuracy.tolerances import HALF_DTYPES, Bound, by_norm, compute_dtype, unit_roundoff
 from gradgauge.inputs.call import Call
 
@@ -60,7 +60,7 @@ class Allowances:
             moved = self.sensitivity(
                 lambda answers: answers.get(quantity), want, dtype, _TIMES_IF_FEW
             )
-        limits = [moved, _underflow(dtype, want.numel())]
+        limits = [moved, underflow(dtype, want.numel())]
         if dtype != got.dtype:
             origin = f"the right answer's L2 norm, since the trusted code rounds to {name}"
             limits.append(by_norm(bound.share(dtype) + unit_roundoff(dtype), size, origin))
@@ -169,10 +169,8 @@ class Allowances:
         generator, call = torch.Generator().manual_seed(seed), self.call.to("cpu", torch.float64)
         for path, tensor in call.tensors().items():
             if path in self.perturbed and (x := tensor.detach()).numel():
-                size = x.clamp_(-infinity, infinity).abs().nan_to_num_(0, 0, 0)
-                size.masked_fill_(x == 0, float(size.median()) or 1.0)
-                noise = torch.rand(x.shape, generator=generator, dtype=torch.float64) - 0.5
-                x += amount * size * (noise + noise.sign() / 2)
+                size = magnitudes(x.clamp_(-infinity, infinity))
+                x += amount * size * signed_noise(x.shape, generator)
         return call
 
 
@@ -182,7 +180,7 @@ def _distance(other: object, want: Tensor) -> float:
     return 0.0
 
 
-def _underflow(dtype: torch.dtype, elements: int) -> Limit:
+def underflow(dtype: torch.dtype, elements: int) -> Limit:
     """Kernels may flush subnormal numbers to zero, except in float16, whose range needs them."""
     info = torch.finfo(dtype)
     each = info.tiny * (info.eps if dtype == torch.float16 else 1)

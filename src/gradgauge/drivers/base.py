@@ -16,7 +16,8 @@ from gradgauge.cases import Setting, is_named
 from gradgauge.declarations.routine import Routine
 from gradgauge.declarations.variant import Variant
 from gradgauge.devices import open_device
-from gradgauge.inputs.call import DTYPES, Call, in_dtype, on_host
+from gradgauge.errors import Unavailable
+from gradgauge.inputs.call import DTYPES, Call, Inputs, in_dtype, on_host
 
 RoutineT = TypeVar("RoutineT", bound=Routine, covariant=True)
 Clock = Callable[[Callable[[], object]], float]  # Gives the seconds that one run takes.
@@ -46,6 +47,8 @@ class Prepared:
 
 
 class Driver(ABC, Generic[RoutineT]):
+    compares_bits = True  # Whether its checks need the device's deterministic mode.
+
     def __init__(self, routine: RoutineT, setting: Setting, seed: int) -> None:
         self.routine, self.workload, self.seed = routine, routine.workload(setting.workload), seed
         self.options = self.workload.options
@@ -55,14 +58,16 @@ class Driver(ABC, Generic[RoutineT]):
         self._baseline: list[Check] | None = None
         made = self.workload.make(torch.Generator().manual_seed(seed))
         self.keeps_dtypes = isinstance(made, Call)
-        if isinstance(made, Call):
-            self.call = in_dtype(made, self.dtype)
-        else:
-            self.call = Call(kwargs=on_host(dict(made))).to("cpu", self.dtype)
+        self.call = self._in_the_tested_dtype(made)
 
-    @abstractmethod
+    def _in_the_tested_dtype(self, made: Inputs | Call) -> Call:
+        if isinstance(made, Call):
+            return in_dtype(made, self.dtype)
+        return Call(kwargs=on_host(dict(made))).to("cpu", self.dtype)
+
     def prepare(self, variant: Variant) -> Prepared:
         """The variant's unit of work, for timing it and measuring its memory."""
+        raise Unavailable("this kind of routine is only checked for accuracy")
 
     def prepare_checked(self, variant: Variant, clock: Clock) -> Prepared:
         """The same, where `check` will follow, and may judge the very calls that were timed."""
@@ -80,12 +85,12 @@ class Driver(ABC, Generic[RoutineT]):
     def check_thoroughly(self, variant: Variant) -> list[Check]:
         """`check`, and all else that can be asked of the variant on these inputs."""
 
-    @abstractmethod
     def outputs(self, variant: Variant, *, exact: bool = False, chance: int = 0) -> Outputs:
         """All that the variant computes, for comparing it with another version of itself.
 
         With `exact` it runs in float64 on the CPU. Another `chance` gives other random draws.
         """
+        raise Unavailable("this kind of routine is only checked for accuracy")
 
     def checks(self, variant: Variant, *, thorough: bool) -> list[Check]:
         """Those that the user skips are listed as unchecked."""

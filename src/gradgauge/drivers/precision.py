@@ -24,7 +24,7 @@ _WORK_PER_OPERATION = 2000
 EXACT = (
     "clone", "copy", "_to_copy", "_unsafe_view", "cat", "stack", "index", "gather", "embedding",
     "constant_pad", "repeat", "flip", "roll", "where", "masked_fill", "neg", "new_", "zero",
-    "ones", "empty", "full", "fill", "slice_", "select_", "lift_fresh",
+    "ones", "empty", "full", "fill", "slice_", "select_", "lift_fresh", "to.",
 )  # fmt: skip
 
 
@@ -42,7 +42,10 @@ class Float64(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.is_view or func.namespace == "profiler":
+        # Inside a custom operation `to` arrives whole, and is declared a view.
+        if (
+            func.is_view and func.overloadpacket != torch.ops.aten.to
+        ) or func.namespace == "profiler":
             result = func(*args, **kwargs)
             constant = func is torch.ops.aten.lift_fresh.default and _is_float(result)
             return result.double() if constant else result
@@ -65,14 +68,20 @@ def uncompiled() -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def in_float64(random_dtypes: Iterable[torch.dtype] = (), noise: float = 0.0) -> Iterator[Float64]:
+def float64_by_default() -> Iterator[None]:
     usual = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        with uncompiled(), Float64(random_dtypes, noise) as mode:
-            yield mode
+        with uncompiled():
+            yield
     finally:
         torch.set_default_dtype(usual)
+
+
+@contextmanager
+def in_float64(random_dtypes: Iterable[torch.dtype] = (), noise: float = 0.0) -> Iterator[Float64]:
+    with float64_by_default(), Float64(random_dtypes, noise) as mode:
+        yield mode
 
 
 class Trace(TorchDispatchMode):

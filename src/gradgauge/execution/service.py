@@ -36,6 +36,7 @@ from gradgauge.execution.tree import Tree
 from gradgauge.files import digest, relative_name
 from gradgauge.metrics import timing
 from gradgauge.results.records import Result, encode
+from gradgauge.search.cutting import replay_and_shrink
 from gradgauge.sources.source import Source
 
 # What the worker is doing when it runs no variant.
@@ -172,6 +173,15 @@ class Service:
 
         def run(routine: Routine, group: Group, announce: Any, **_: Any) -> list[Result]:
             return [search(routine, group, seconds, Path(folder), announce)]
+
+        return self._results(group, run)
+
+    def shrink(self, group: Any, folder: str) -> dict[str, Any]:
+        """Replays the source's recorded call. If that fails, it saves the smallest that does."""
+
+        def run(routine: Routine, group: Group, announce: Any, **_: Any) -> list[Result]:
+            path = Path(str(self._source.saved_case))
+            return [replay_and_shrink(path, group, Path(folder), announce)]
 
         return self._results(group, run)
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from gradgauge.files import write_atomically
 from gradgauge.metrics import figures
-from gradgauge.reports import device_comparison, findings, overview, summary
+from gradgauge.reports import audit, device_comparison, findings, overview, summary
 from gradgauge.reports.accuracy_charts import drift_chart, regime_chart, training_chart
 from gradgauge.reports.charts import routine_chart
 from gradgauge.results import known
@@ -25,7 +25,9 @@ def write_report(run: Run, tables: Tables, folder: Path, doubt: str) -> None:
     cases = tables.cases
     routines = {name: tables.where(rows) for name, rows in _by_routine(tables.metrics)}
     content: dict[str, Any] = {"routines": routines}
-    if run.command == "verify":
+    if run.command == "audit":
+        content = {"audit": audit}
+    elif run.command == "verify":
         library = content["library"] = overview.is_a_library(cases)
         content["charts"] = {
             n: [*(() if library else (regime_chart(t.cases), drift_chart(t))), training_chart(t)]

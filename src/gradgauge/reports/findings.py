@@ -28,6 +28,8 @@ class Finding:
     def heading(self) -> str:
         case = self.example
         device = [case.device] * (case.device != "cpu")
+        if case.phase:
+            return ", ".join([case.routine, case.phase, case.dtype, *device, f"step {case.step}"])
         return ", ".join([case.routine, case.variant, case.dtype, *device, case.workload])
 
     def details(self) -> Iterator[str]:
@@ -35,14 +37,19 @@ class Finding:
         yield case.reason
         if case.remark:
             yield case.remark
-        if case.location:
+        if case.phase:
+            yield site(case)
+            yield f"inputs: {case.shapes or 'none'}"
+        elif case.location:
             yield f"at {case.location}"
         if case.limit_origin:
             yield f"limit: {case.limit:.3g}, which is {case.limit_origin}"
         shown = case.dtype, case.workload
         others = [name for name in self.dtypes + self.workloads if name not in shown]
-        if others:
-            yield f"also in: {_listed(pd.Series(others))}"
+        if others and case.phase:
+            yield f"also at {len(self.workloads) - 1} other places or shapes"
+        elif others:
+            yield f"also in: {listed(pd.Series(others))}"
 
     def replay_command(self, out: Path) -> str:
         """It writes to a folder of its own, and so keeps the report in `out`."""
@@ -60,6 +67,14 @@ class Finding:
         return shlex.join(words)
 
 
+def site(case: Any) -> str:
+    """Where an audited call was made."""
+    parts = zip(
+        ("in", "at", "through"), (case.module, case.location, case.library_location), strict=True
+    )
+    return ", ".join(f"{word} {name}" for word, name in parts if name) or "outside any module"
+
+
 def findings(tables: Tables, cases: pd.DataFrame, *, known: bool = False) -> list[Finding]:
     """Those of `cases` that failed or broke, merged where only dtype and workload differ."""
     causes = tables.checks[tables.checks.cause != ""][[*_OF_THE_CHECK, "bound_used"]]
@@ -73,7 +88,7 @@ def findings(tables: Tables, cases: pd.DataFrame, *, known: bool = False) -> lis
     cases = cases.fillna({"quantity": ""})
     return [
         Finding(example, list(alike.dtype.unique()), list(alike.workload.unique()))
-        for _, alike in cases.groupby(["routine", "variant", "device", *cause], sort=False)
+        for _, alike in cases.groupby(["routine", "variant", "device", "phase", *cause], sort=False)
         for usual in [alike[alike.dtype == alike.dtype.iloc[0]]]
         for example in usual.nlargest(1, "bound_used").itertuples(index=False)
     ]
@@ -96,7 +111,7 @@ def omissions(tables: Tables) -> Iterator[str]:
     warned = checks[(checks.status != "failed") & (checks.remark != "")]
     unjudged = cases[(cases.status == "unchecked") & ~cases.case_id.isin(checks.case_id)]
     for (routine, reason), alike in cases[cases.known != ""].groupby(["routine", "known"]):
-        yield f"known failure: {routine}: {_listed(alike.workload)}: {reason}"
+        yield f"known failure: {routine}: {listed(alike.workload)}: {reason}"
     for title, rows, cause in (
         ("warning", warned, "quantity"),
         ("unchecked", skipped, "why_unchecked"),
@@ -105,8 +120,8 @@ def omissions(tables: Tables) -> Iterator[str]:
         for (routine, _), alike in rows.groupby(["routine", cause], sort=False):
             count, text = alike.case_id.nunique(), alike["remark" if rows is warned else cause]
             yield (
-                f"{title}: {routine}: {_listed(alike.quantity)} in {count} case{'s' * (count > 1)} "
-                f"({_listed(alike.workload)}): {text.iloc[0]}"
+                f"{title}: {routine}: {listed(alike.quantity)} in {count} case{'s' * (count > 1)} "
+                f"({listed(alike.workload)}): {text.iloc[0]}"
             )
 
 
@@ -121,7 +136,7 @@ def largest_errors(tables: Tables) -> pd.DataFrame:
     return largest.sort_values("place", kind="stable")
 
 
-def _listed(column: pd.Series) -> str:
+def listed(column: pd.Series) -> str:
     names = list(column.unique())
     more = f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
     return ", ".join(names[:_MOST_LISTED]) + more

@@ -53,6 +53,8 @@ class Result:
     host: str | None = field(default_factory=lambda: host_name())
     card: str | None = None  # Such as "npu:3".
     switches: dict[str, Any] | None = None  # The card's, in the worker, after the variant had run.
+    # In an audit: where the call was made, under the names of the columns in `tables.Case`.
+    site: dict[str, Any] | None = None
 
     @property
     def key(self) -> tuple[Setting, int, str]:

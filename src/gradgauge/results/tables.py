@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Origin(NamedTuple):
     """What the rows of one file share."""
 
-    source: str  # "run", "verify", "asv" or "pytest-benchmark"
+    source: str  # "run", "verify", "audit", "asv" or "pytest-benchmark"
     commit: str
     dirty: bool
     date: str
@@ -47,6 +47,15 @@ class Case(NamedTuple):
     known: str = ""
     card: str = ""
     switches: str = ""
+    # In an audit.
+    phase: str = ""
+    module: str = ""
+    library_location: str = ""
+    shapes: str = ""
+    step: int | None = None
+    position: int | None = None
+    calls: int | None = None
+    msprobe_grade: str = ""
 
 
 class Cell(NamedTuple):
@@ -63,7 +72,9 @@ class Cell(NamedTuple):
 
 Row = tuple[Any, ...]  # An Origin, a Case and a Cell, end to end.
 _CASE = [*Origin._fields, *Case._fields]
-_TYPES = {"threads": "Int64", "elements": "Int64", "seed": "int64", "dirty": "bool"}
+_SITE = Case._fields[Case._fields.index("phase") :]
+_TYPES = {"seed": "int64", "dirty": "bool"}
+_TYPES |= dict.fromkeys(("threads", "elements", "step", "position", "calls"), "Int64")
 _TYPES |= dict.fromkeys(("value", "low", "high", "noise_floor"), "float64")
 _CHECK_NUMBERS = ["bound_used", "error", "largest_error", "ulps", "first_not_finite", "limit"]
 _CHECK = ["case_id", "status", "why_unchecked", "decisive", "gross", "limit_kind", "limit_origin"]
@@ -107,7 +118,7 @@ class Tables:
     def public(self) -> "pd.DataFrame":
         """The table of `gradgauge.load` and of results.csv."""
         # Older columns keep their places.
-        later = ["saved_case", "exception", "location", "known", "card", "switches"]
+        later = list(Case._fields[Case._fields.index("saved_case") :])
         return self.metrics[[name for name in (*_CASE, *Cell._fields) if name not in later] + later]
 
     @cached_property
@@ -157,6 +168,7 @@ def rows_of(run: Run) -> tuple[list[Row], dict[Row, dict[str, Any]]]:
             " ".join(result.fallbacks or ()), shlex.join(result.flags or ()),
             result.saved_case or "", result.exception or "", result.location or "",
             result.known or "", result.card or "", worded_switches(result.switches),
+            **{name: value for name, value in (result.site or {}).items() if name in _SITE},
         )  # fmt: skip
         shown = (
             ()

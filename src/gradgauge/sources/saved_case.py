@@ -14,6 +14,7 @@ from gradgauge.declarations.routine import Routine
 from gradgauge.declarations.workload import Workload
 from gradgauge.files import decoding, read_json, write_atomically
 from gradgauge.inputs.call import Inputs
+from gradgauge.sources import recorded
 
 FORMAT, FORMAT_VERSION = "gradgauge-case", 1
 WORKLOAD = "saved_case"
@@ -64,8 +65,12 @@ def write_case(case: SavedCase, folder: Path) -> Path:
     return path
 
 
-def read_case(path: Path) -> SavedCase:
-    with decoding(path, read_json(path), FORMAT, FORMAT_VERSION) as document:
+def read_case(path: Path) -> SavedCase | recorded.RecordedCall:
+    """One that a search has saved, or one from an audit."""
+    stored = read_json(path)
+    if isinstance(stored, dict) and stored.get("format") == recorded.FORMAT:
+        return recorded.decode_recorded(path, stored)
+    with decoding(path, stored, FORMAT, FORMAT_VERSION) as document:
         inputs = {name: _decode(value) for name, value in document["inputs"].items()}
         routine, variant, dtype = (str(document[key]) for key in ("routine", "variant", "dtype"))
         return SavedCase(routine, variant, dtype, dict(document["options"]), inputs)

@@ -23,6 +23,7 @@ from gradgauge.sources.optimizers import (
     examine_optimizer,
     is_pattern,
 )
+from gradgauge.sources.recorded import RecordedCall
 from gradgauge.sources.saved_case import read_case
 from gradgauge.sources.targets import TOLERANCE, Targets
 
@@ -91,6 +92,9 @@ class Source:
     def routines(self) -> dict[str, Routine]:
         make_importable(tuple(map(Path, self.folders)))
         tensors = read_tensors(Path(self.inputs)) if self.inputs and not self.function else {}
+        case = read_case(Path(self.saved_case)) if self.saved_case else None
+        if isinstance(case, RecordedCall):
+            return {case.routine: case.declared()}
         found: list[Routine]
         if is_pattern(self.optimizer):
             found = [*declare_library(self._targets(), self.usage, tensors)]
@@ -104,8 +108,7 @@ class Source:
             found = list(load_suite(Path(self.suite)).routines.values())
         if self.routine:
             found = [with_captured(_named(self.routine, found), tensors, _keywords(self.option))]
-        if self.saved_case:
-            case = read_case(Path(self.saved_case))
+        if case:
             found = [case.added_to(_named(case.routine, found))]
         if self.skip:
             names = [part for text in self.skip for part in text.split(",")]

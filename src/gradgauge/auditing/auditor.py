@@ -1,0 +1,177 @@
+"""An audit from start to end: counting optimizer steps, and watching the chosen ones."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+from weakref import WeakKeyDictionary
+
+from torch import nn
+from torch.nn.modules import module as modules
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from gradgauge.auditing.capturing import Capturer
+from gradgauge.auditing.functions import Functions
+from gradgauge.auditing.ledger import Ledger
+from gradgauge.auditing.operations import Operations
+from gradgauge.auditing.settings import Settings
+from gradgauge.auditing.sites import Site, Sites
+from gradgauge.declarations.known_failures import KnownFailure
+from gradgauge.declarations.project import find_project
+from gradgauge.drivers.recorded.sandbox import random_state_kept
+from gradgauge.errors import UsageError
+from gradgauge.results import store
+from gradgauge.sources.scripts import Script
+from gradgauge.torch_internals import (
+    innermost_mode,
+    intercepting_functions,
+    keywords_of_hooked_call,
+    running_node,
+)
+
+_SECONDS_BETWEEN_LINES = 5
+_COMPILED = "Code under torch.compile ran eagerly while watched, so its kernels are not checked."
+_running = threading.Lock()
+
+
+class Auditor:
+    """`deliver` gets the run after each watched step, and a complete one at the end."""
+
+    def __init__(
+        self, settings: Settings, script: Script | None, deliver: Callable[[store.Run], None]
+    ) -> None:
+        self._settings, self._script, self._deliver = settings, script, deliver
+        listed = [KnownFailure("it is listed as known", (name,)) for name in settings.known]
+        self._ledger = Ledger([*find_project().known_failures, *listed])
+        self._sites, self._out = Sites(), Path(settings.out).absolute()
+        self._operations = Operations(self._ledger, self._sites, self._show_progress)
+        self._capturer = Capturer(settings.save_inputs, self._out)
+        self._steps = WeakKeyDictionary[Any, int]()  # Of each optimizer, so far.
+        self._outermost: list[Any] = []  # One optimizer's step may call another's, or its own.
+        self._hooks, self._module_hooks = ExitStack(), ExitStack()
+        self._phases, self._last_line = set[str](), time.monotonic()
+        self._entered = self._finished = False
+
+    def __enter__(self) -> Self:
+        if not _running.acquire(blocking=False):
+            raise UsageError("another audit is running in this process")
+        self._hooks.callback(_running.release)
+        self._thread = threading.current_thread()
+        functions = Functions(self._ledger, self._sites, self._is_audited)
+        self._hooks.enter_context(intercepting_functions(functions.intercept))
+        self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
+        self._hooks.enter_context(register_optimizer_step_post_hook(self._after_step))
+        self._begin(1)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._hooks:
+            self._finish()
+
+    def _is_audited(self) -> bool:
+        ours = threading.current_thread().name.startswith("gradgauge")
+        return self._ledger.active and not ours and innermost_mode() is not None
+
+    def _before_step(self, optimizer: Any, *_: Any) -> None:
+        if not self._outermost and self._ledger.active:
+            if self._steps.get(optimizer, 0) >= self._settings.last:
+                self._finish()  # Another optimizer takes fewer steps.
+                return
+            self._operations.stepping = True
+            self._sites.note_state(optimizer)
+            self._capturer.of_optimizer(optimizer)
+        self._outermost.append(optimizer)
+
+    def _after_step(self, optimizer: Any, *_: Any) -> None:
+        if not self._outermost or (self._outermost.pop() and self._outermost):
+            return
+        self._operations.stepping = False
+        self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
+        if min(self._steps.values()) >= self._settings.last:
+            self._finish()
+        elif (step := max(self._steps.values()) + 1) > self._ledger.step and not self._finished:
+            if self._ledger.watching and step <= self._settings.last:
+                self._operations.non_finite.settle()
+                self._sites.forget_graph()
+                self._deliver(self._run([]))
+            self._begin(min(step, self._settings.last))
+        self._switch_mode()
+
+    def _begin(self, step: int) -> None:
+        self._ledger.begin_step(step)
+        if step >= self._settings.first and not self._ledger.watching:
+            self._ledger.watching = True
+            enter = self._module_hooks.enter_context
+            enter(modules.register_module_forward_pre_hook(self._enter_module))
+            enter(modules.register_module_forward_hook(self._leave_module, always_call=True))
+        self._switch_mode()
+
+    def _switch_mode(self) -> None:
+        """It must wait while another mode is on top, or autograd would undo the change."""
+        if threading.current_thread() is not self._thread or running_node() is not None:
+            return
+        if self._ledger.watching and not self._entered:
+            self._entered = bool(self._operations.__enter__())  # type: ignore[no-untyped-call]
+        elif not self._ledger.watching and innermost_mode() is self._operations:
+            self._operations.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+
+    def _enter_module(self, module: nn.Module, args: Any) -> None:
+        path = self._sites.enter(module)
+        if self._settings.save_inputs and self._ledger.active:
+            self._capturer.of_module(path, module, args, keywords_of_hooked_call())
+
+    def _leave_module(self, *_: Any) -> None:
+        self._sites.leave()
+
+    def _finish(self) -> None:
+        self._ledger.watching = False
+        self._switch_mode()
+        if self._finished:
+            return
+        self._finished = True
+        self._module_hooks.close()
+        self._operations.non_finite.settle()
+        self._deliver(self._run([]))  # A kernel may crash on a smaller case.
+        devices = [device for device in self._operations.devices.values() if device]
+        states = [(device, device.random_state()) for device in devices if not device.fault()]
+        with random_state_kept():
+            notes = self._ledger.save_failures(self._out / store.CASES, self._script)
+        for device, state in states:
+            device.set_random_state(state)
+        self._ledger.close()
+        run = self._run(notes)
+        run.complete = True
+        self._deliver(run)
+
+    def _run(self, notes: list[str]) -> store.Run:
+        settings, ledger = self._settings, self._ledger
+        taken = max(self._steps.values(), default=0)
+        notes = [*notes, *self._capturer.notes(), *[_COMPILED] * self._sites.compiled]
+        problems = [f"no module that ran is named {name!r}" for name in self._capturer.unmatched()]
+        summary = {"first": settings.first, "last": settings.last, "taken": taken}
+        facts = {"phases": sorted(self._phases), "problems": [*ledger.problems[:1], *problems]}
+        described = {n: each.description() for n, each in self._operations.devices.items() if each}
+        environment = {
+            "audit": summary | facts | ledger.counts,
+            "accelerators": {name: found for name, found in described.items() if found},
+            "notes": notes,
+        }
+        return store.Run(environment, ledger.results(), command="audit")
+
+    def _show_progress(self, site: Site) -> None:
+        self._phases.add(site.phase)
+        ledger, now = self._ledger, time.monotonic()
+        if ledger.position == 1 or now > self._last_line + _SECONDS_BETWEEN_LINES:
+            self._last_line = now
+            print(
+                f"[audit] step {ledger.step} of {self._settings.last}, {site.phase}: "
+                f"call {ledger.position:,}",
+                file=sys.stderr,
+                flush=True,
+            )

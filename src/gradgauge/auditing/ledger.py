@@ -1,0 +1,191 @@
+"""The results of an audit in the making: one case for all calls alike, with the worst of them."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from gradgauge.accuracy.checks import Check
+from gradgauge.auditing.sites import Site
+from gradgauge.cases import Setting
+from gradgauge.declarations.known_failures import KnownFailure
+from gradgauge.errors import UsageError
+from gradgauge.inputs.call import Call
+from gradgauge.results import known
+from gradgauge.results.records import Result
+from gradgauge.search.cutting import shrink_recorded
+from gradgauge.sources.recorded import VARIANT, RecordedCall, write_recorded
+from gradgauge.sources.scripts import Script
+from gradgauge.torch_internals import has_python_kernel
+
+Answer = TypeVar("Answer")
+# In each step, calls of one operation at one shape are replayed up to this many elements.
+_ELEMENTS_FOR_EACH_SHAPE, _ELEMENTS_FOR_EACH_CALL = 1 << 21, 1 << 15
+_ELEMENTS_FOR_EACH_STEP = 1 << 24  # A larger call is not replayed in every step.
+_SMALL_ENOUGH, _SECONDS_TO_SHRINK = 2048, 20
+_MOST_SHAPES = 6
+_RANKS = {"unchecked": 0, "ok": 1, "failed": 2}
+
+
+@dataclass
+class Entry:
+    """One call's result, and where the call was made."""
+
+    result: Result
+    site: Site
+    cases: Sequence[RecordedCall] = ()  # Each may reproduce a failure. The smallest comes first.
+
+
+class Ledger:
+    def __init__(self, known_failures: Sequence[KnownFailure]) -> None:
+        self.step, self.position, self.watching = 1, 0, False
+        self.counts = Counter[str]()
+        self.fallbacks: dict[str, set[str]] = {}
+        self.problems: list[str] = []
+        self._known, self._process = known_failures, os.getpid()
+        self._spent, self._entries = Counter[Hashable](), dict[Hashable, Entry]()
+        self._failing: dict[Hashable, Sequence[RecordedCall]] = {}
+        # Dispatch modes, autocast and autograd's hooks belong to a thread, so this one has none.
+        self._thread = ThreadPoolExecutor(1, "gradgauge")
+
+    @property
+    def active(self) -> bool:
+        """A data loader's forked worker inherits the audit, but not its thread."""
+        return self.watching and os.getpid() == self._process
+
+    def aside(self, work: Callable[[], Answer]) -> Answer:
+        return self._thread.submit(work).result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def begin_step(self, step: int) -> None:
+        self.step, self.position = step, 0
+        self._spent -= Counter(dict.fromkeys(self._spent, _ELEMENTS_FOR_EACH_STEP))
+
+    def wants(self, signature: Hashable, elements: int) -> bool:
+        """Whether to replay this call, or to let an earlier one stand for it."""
+        wanted = self._spent[signature] < _ELEMENTS_FOR_EACH_SHAPE
+        self._spent[signature] += (elements + _ELEMENTS_FOR_EACH_CALL) * wanted
+        return wanted
+
+    def evaluate(
+        self, case: RecordedCall, site: Site, observed: Mapping[str, Tensor] | None = None
+    ) -> Entry:
+        result = self.aside(lambda: case.evaluated("cpu", observed))
+        grade = next((check.msprobe_grade for check in result.checks if check.msprobe_grade), "")
+        if result.status == "error":
+            self.problems.append(f"{case.routine} could not be checked: {result.reason}")
+            result.judge([Check.unchecked("value", result.reason)])
+        return self._entry(result, case, site, grade, [case])
+
+    def unchecked(self, case: RecordedCall, site: Site, reason: str) -> Entry:
+        result = Result(Setting("", "", "", "", torch.get_num_threads()), VARIANT, "subject")
+        result.judge([Check.unchecked("value", reason)])
+        return self._entry(result, case, site, "", [])
+
+    def _entry(
+        self, result: Result, case: RecordedCall, site: Site, grade: str, cases: list[RecordedCall]
+    ) -> Entry:
+        shapes = _shapes(case.call)
+        workload = " ".join(filter(None, (site.phase, site.module, shapes)))
+        result.setting = Setting(
+            case.routine, workload, case.dtype, case.device, result.setting.threads
+        )
+        result.location, result.inputs = site.location or None, {"elements": case.elements}
+        result.site = site._asdict() | {"shapes": shapes, "msprobe_grade": grade, "calls": 1}
+        del result.site["location"]
+        result.site |= {"step": self.step, "position": self.position}
+        return Entry(result, site, cases)
+
+    def is_known(self, entry: Entry) -> bool:
+        known.excuse([entry.result], self._known)
+        return bool(entry.result.known)
+
+    def add(self, entry: Entry) -> None:
+        result = entry.result
+        self.counts["unchecked" if result.status == "unchecked" else "checked"] += 1
+        if result.status == "failed" and not self.is_known(entry) and entry.cases:
+            earlier = self._failing.get(kind := _kind(result))
+            if earlier is None or entry.cases[0].elements < earlier[0].elements:
+                self._failing[kind] = [replace(c, finding=result.reason) for c in entry.cases]
+        entry.cases = ()
+        key = result.setting, entry.site, result.status == "unchecked" and result.reason
+        if (first := self._entries.setdefault(key, entry).result) is not result:
+            worse = result if _severity(result) > _severity(first) else first
+            assert first.site is not None
+            assert worse.site is not None
+            worse.site["calls"] = first.site["calls"] + 1
+            self._entries[key].result = worse
+
+    def results(self) -> list[Result]:
+        """The failures first, and the largest error first. Of equals, the earliest is first."""
+        results, names = [], Counter[Setting]()
+        for entry in self._entries.values():
+            setting = entry.result.setting
+            names[setting] += 1
+            workload = setting.workload + f" #{names[setting]}" * (names[setting] > 1)
+            result = replace(entry.result, setting=replace(setting, workload=workload))
+            result.fallbacks = sorted(self.fallbacks.get(setting.routine, ())) or None
+            results.append(result)
+        return sorted(results, key=lambda r: (not r.fails_the_run, not r.checked, -_error(r)))
+
+    def save_failures(self, folder: Path, script: Script | None) -> list[str]:
+        """One case for each operation, phase and dtype that fails. It gives what went wrong."""
+        notes = []
+        for kind, cases in self._failing.items():
+            case, recurs = self.aside(lambda cases=cases: _smallest(cases))  # type: ignore[misc]
+            try:
+                path = write_recorded(case, folder)
+            except UsageError as error:
+                notes.append(f"No case of {case.routine} is saved: {error}.")
+                continue
+            if not recurs:
+                notes.append(f"{case.routine} did not fail again on the same inputs, by itself.")
+            target = case.find()
+            if script and (
+                isinstance(target, type) or target.namespace != "aten" or has_python_kernel(target)
+            ):
+                script.remember_for(path)
+            for result in (entry.result for entry in self._entries.values()):
+                if result.status == "failed" and _kind(result) == kind:
+                    result.saved_case = str(path)
+        return notes
+
+
+def _smallest(cases: Sequence[RecordedCall]) -> tuple[RecordedCall, bool]:
+    for case in cases:
+        small, result = shrink_recorded(case, case.device, _SECONDS_TO_SHRINK, _SMALL_ENOUGH)
+        if result.status == "failed":
+            return small, True
+    return cases[0], False
+
+
+def _kind(result: Result) -> Hashable:
+    setting, check = result.setting, result.decisive_check
+    quantity = check and check.quantity.partition("[")[0]
+    return setting.routine, (result.site or {})["phase"], setting.dtype, setting.device, quantity
+
+
+def _error(result: Result) -> float:
+    return result.metrics["error"].value if "error" in result.metrics else 0.0
+
+
+def _severity(result: Result) -> tuple[int, float]:
+    return _RANKS[result.status], _error(result)
+
+
+def _shapes(call: Call) -> str:
+    tensors: list[Any] = list(Call(call.args, call.kwargs).tensors().values())
+    words = [
+        f"{str(x.dtype).removeprefix('torch.')}[{', '.join(map(str, x.shape))}]"
+        for x in tensors[:_MOST_SHAPES]
+        if not x.is_nested
+    ]
+    return ", ".join(words) + f" and {len(tensors) - len(words)} more" * (len(tensors) > len(words))

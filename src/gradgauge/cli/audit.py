@@ -1,0 +1,112 @@
+"""`gradgauge audit`: running a script in a process of its own, and reporting on it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+import typer
+
+from gradgauge import _autoload
+from gradgauge.auditing import runner
+from gradgauge.auditing.settings import Settings, names, step_range
+from gradgauge.cli.output import INTERRUPTED, console, errors
+from gradgauge.declarations.project import find_project
+from gradgauge.errors import UsageError
+from gradgauge.execution.worker import describe_device
+from gradgauge.reports.audit import doubt
+from gradgauge.reports.audit_folder import publish
+from gradgauge.results import store
+from gradgauge.results.folder import RUN_FILES, claimed
+
+_POLL_SECONDS, _SECONDS_TO_END = 1.0, 2.0
+_STAND_IN = "npu-standin"
+
+
+def audit(
+    script: Path,
+    arguments: list[str] | None,
+    steps: str,
+    out: Path,
+    known: list[str] | None,
+    save_inputs: list[str] | None,
+    stop: bool,
+    device: str | None,
+) -> None:
+    if not script.is_file():
+        raise UsageError(f"there is no script {script}. Give a Python file, without `python`.")
+    if device is not None and (device := device.strip().lower()) != _STAND_IN:
+        raise UsageError(f"the script chooses its own device; --device takes only {_STAND_IN}")
+    if device:
+        describe_device(device)
+    if int(os.environ.get("WORLD_SIZE") or 1) > 1:  # Each process of a distributed job has its own.
+        out /= f"rank{os.environ.get('RANK')}"
+    find_project()  # A fault in its table would otherwise look like the script's.
+    settings = Settings(str(out.absolute()), *step_range(steps), names(known), names(save_inputs))
+    with (
+        claimed(out, RUN_FILES, store.FORMAT, store.FORMAT_VERSION),
+        tempfile.TemporaryDirectory() as scratch,
+    ):
+        so_far, complete = Path(scratch, "so_far.json"), Path(scratch, "complete.json")
+        job = {"command": [str(script), *(arguments or ())], "settings": asdict(settings)}
+        job |= {"device": device, "stop": stop, "so_far": str(so_far), "complete": str(complete)}  # type: ignore[dict-item]
+        variables = os.environ | (_autoload.ENVIRONMENT if device else {})
+        child = subprocess.Popen([sys.executable, runner.__file__, json.dumps(job)], env=variables)
+        run, interrupted = None, False
+        try:
+            while not _has_ended(child, _POLL_SECONDS):
+                if run is None and complete.exists() and not _has_ended(child, _SECONDS_TO_END):
+                    run = _report(complete, out, "")
+                    errors.print("The audit is done, and the script goes on. Ctrl-C ends it.")
+        except KeyboardInterrupt:
+            interrupted = True
+            _interrupt(child)
+        broke = "" if interrupted else _why_it_broke(child.returncode)
+        run = run or _report(complete if complete.exists() else so_far, out, broke)
+    facts = run.environment["audit"]
+    if any(result.fails_the_run for result in run.results):
+        errors.print(*[f"gradgauge: {broke}\n"] * bool(broke), end="")
+        raise typer.Exit(1)
+    if interrupted and facts.get("taken", 0) < settings.last:
+        raise typer.Exit(INTERRUPTED)
+    if reason := broke or _doubt(run):
+        raise UsageError(reason)
+
+
+def _report(file: Path, out: Path, broke: str) -> store.Run:
+    run = store.read_run(file) if file.exists() else store.Run({"audit": {}})
+    publish(run, out, console, broke or _doubt(run))
+    return run
+
+
+def _doubt(run: store.Run) -> str:
+    found = doubt(run.environment["audit"], of_a_script=True)
+    return found or "the script ended in the middle of the audit" * (not run.complete)
+
+
+def _has_ended(child: "subprocess.Popen[bytes]", seconds: float) -> bool:
+    with suppress(subprocess.TimeoutExpired):
+        child.wait(seconds)
+    return child.returncode is not None
+
+
+def _interrupt(child: "subprocess.Popen[bytes]") -> None:
+    """A terminal has sent Ctrl-C to the script too. A job runner has told only this process."""
+    try:
+        if not _has_ended(child, _SECONDS_TO_END) and not sys.stdin.isatty():
+            child.send_signal(signal.SIGINT if os.name == "posix" else signal.SIGTERM)
+        child.wait()
+    except KeyboardInterrupt:
+        child.kill()
+        child.wait()
+
+
+def _why_it_broke(status: int) -> str:
+    if status < 0:
+        return f"the script crashed with {signal.Signals(-status).name}"
+    return f"the script ended with exit status {status}" if status else ""

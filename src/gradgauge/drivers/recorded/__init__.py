@@ -1,0 +1,1 @@
+"""Checking the calls of a training step: torch's operators, and custom Functions."""

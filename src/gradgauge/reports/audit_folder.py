@@ -1,0 +1,32 @@
+"""Ending an audit, from the command line or from Python: its files, its words and its status."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from rich.console import Console
+
+from gradgauge.declarations.project import find_project
+from gradgauge.reports import audit, files
+from gradgauge.results.environment import describe_environment
+from gradgauge.results.folder import PAGE_NAME, RunFolder
+from gradgauge.results.store import CASES, Run
+from gradgauge.results.tables import Tables
+
+
+def publish(run: Run, out: Path, console: Console, doubt: str) -> None:
+    """The caller has claimed the folder."""
+    if not run.results:
+        return
+    project = find_project()
+    found = describe_environment(replace(project, root=project.root or Path.cwd()), {})
+    run.environment = found | run.environment
+    for result in (result for result in run.results if result.saved_case):
+        result.saved_case = str(out / CASES / Path(str(result.saved_case)).name)
+    folder, tables = RunFolder(out, run), Tables.of_run(run)
+    folder.save()
+    failed = any(result.fails_the_run for result in run.results)
+    files.write_report(run, tables, folder.path, "" if failed else doubt)
+    audit.print_audit(console, tables, run.environment["audit"], folder.path)
+    for note in run.environment["notes"]:
+        console.print(note, style="yellow", soft_wrap=True)
+    console.print(f"Report: {folder.path / PAGE_NAME}", soft_wrap=True)
