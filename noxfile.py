@@ -6,6 +6,7 @@ import platform
 import re
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import nox
 
@@ -112,8 +113,8 @@ def dashboard(session: nox.Session) -> None:
     """Measure the dashboard: its change points, and its time for a large history."""
     install(session, "test")
     session.run("python", "-m", "studies.change_points")
-    for commits in ("500", "1000"):
-        session.run("python", "-m", "studies.large_history", commits)
+    session.run("python", "-m", "studies.real_history")
+    session.run("python", "-m", "studies.large_history")
 
 
 @nox.session
@@ -228,6 +229,38 @@ def track(session: nox.Session) -> None:
         "asv", "run", commits, "--machine", machine, "--skip-existing-commits", *chosen,
         success_codes=(0, 2),
     )  # fmt: skip
+
+
+@nox.session
+def pairs(session: nox.Session) -> None:
+    """Record the gate for each of the last commits that lacks it: `-- COUNT`."""
+    install(session, "bench")
+    listing = (
+        "git",
+        "rev-list",
+        "--first-parent",
+        "--min-parents=1",
+        "-n",
+        *session.posargs,
+        "HEAD",
+    )
+    for commit in str(session.run(*listing, silent=True, external=True)).split():
+        kept = Path("reports/history/comparisons", f"{commit}.json")
+        with tempfile.TemporaryDirectory() as out:
+            if not kept.exists():
+                # A regression or a doubt belongs in the history like any other result.
+                compare = ("gradgauge", "compare", f"{commit}^", commit, "--out", out)
+                session.run(*compare, success_codes=(0, 1, 2))
+            for made in Path(out).glob("comparison.json"):
+                kept.parent.mkdir(exist_ok=True)
+                kept.write_text(json.dumps(_without_details(json.loads(made.read_text()))))
+
+
+def _without_details(comparison: dict[str, Any]) -> dict[str, Any]:
+    """The dashboard reads none of these, and they are most of the file."""
+    for side in (case[name] for case in comparison["cases"] for name in ("base", "head")):
+        side.update(checks=[], imported=None, executed=None)
+    return comparison
 
 
 @nox.session

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -9,6 +10,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from playwright.sync_api import sync_playwright
 
 from studies.change_points import noisy_history
 
@@ -41,14 +43,28 @@ def write_history(folder: Path, commits: int, series: int) -> None:
         (folder / "machine" / f"{commit:08x}.json").write_text(json.dumps(document))
 
 
+def slowest_page(site: Path) -> float:
+    with sync_playwright() as playwright:
+        page, seconds = (
+            playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(),
+            [],
+        )
+        for file in site.glob("*.html"):
+            start = time.monotonic()
+            page.goto(file.as_uri())
+            seconds.append(time.monotonic() - start)
+    return max(seconds)
+
+
 def main(commits: int = 1000, series: int = 500) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         write_history(Path(scratch, "results"), commits, series)
         start = time.monotonic()
         command = [sys.executable, "-m", "gradgauge", "report", "results", "--out", "site"]
         _, _, usage = os.wait4(subprocess.Popen(command, cwd=scratch).pid, 0)
-    seconds, gigabytes = time.monotonic() - start, usage.ru_maxrss * 1024 / 1e9
-    print(f"{commits} commits of {series} series: {seconds:.0f} s, {gigabytes:.2f} GB")
+        seconds, gigabytes = time.monotonic() - start, usage.ru_maxrss * 1024 / 1e9
+        print(f"{commits} commits of {series} series: {seconds:.0f} s, {gigabytes:.2f} GB")
+        print(f"The slowest page opens in {slowest_page(Path(scratch, 'site')):.2f} s.")
 
 
 if __name__ == "__main__":

@@ -33,8 +33,26 @@ jobs:
           name: history-${{ matrix.target.device }}-${{ matrix.shard }}
           path: reports/history
 
+  pairs:
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    env:
+      GRADGAUGE_MACHINE: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v7
+        with:
+          fetch-depth: 0
+      - uses: ./.github/actions/nox
+      - run: nox -s restore
+      # The gate between each of the last ten commits and its parent, unless that is recorded.
+      - run: nox -s pairs -- 10
+      - uses: actions/upload-artifact@v7
+        with:
+          name: history-pairs
+          path: reports/history
+
   publish:
-    needs: track
+    needs: [track, pairs]
     runs-on: ubuntu-latest
     timeout-minutes: 30
     permissions:

@@ -28,9 +28,9 @@ def _run(*command: str) -> tuple[int, dict[str, Any]]:
 
 def _audit(model: str, mode: str, *more: str) -> tuple[int, dict[str, Any], Any]:
     with tempfile.TemporaryDirectory() as out:
-        device = ["--device=npu-standin"] * (mode == "standin")
+        flags = ["--device=npu-standin"] * (mode == "standin") + ["--steps=1"] * bool(more)
         status, figures = _run(
-            "-m", "gradgauge", "audit", "--out", out, *device, _SCRIPT, model, mode, *more
+            "-m", "gradgauge", "audit", "--out", out, *flags, _SCRIPT, model, mode, *more
         )
         figures["case"] = max((x.stat().st_size for x in Path(out).glob("cases/*")), default=0)
         return status, figures, gradgauge.load(out)

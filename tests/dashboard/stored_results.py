@@ -4,7 +4,7 @@ import json
 
 from gradgauge import Check
 from gradgauge.cases import Setting
-from gradgauge.results.records import Result
+from gradgauge.results.records import Result, encode
 from gradgauge.results.store import Run
 
 
@@ -18,7 +18,7 @@ def case(
     threads=1,
     **more,
 ):
-    role = "peer" if variant == "torch" else "subject"
+    role = {"torch": "peer", "torch_mv": "reference"}.get(variant, "subject")
     result = Result(Setting(routine, workload, dtype, device, threads), variant, role)
     result.inputs = {
         "elements": more.get("elements", 100),
@@ -27,7 +27,8 @@ def case(
     }
     if time is not None:
         metric = result.record("time", time)
-        metric.low, metric.high, metric.version = 0.99 * time, 1.01 * time, more.get("version", "1")
+        reach, metric.version = 1 + more.get("noise", 0.01), more.get("version", "1")
+        metric.low, metric.high = time / reach, time * reach
         result.record("peak_memory", more.get("memory", 1000))
         error = more.get("error", 1e-7)
         result.judge([Check("value", 0.1, error=error, noise_floor=6e-8, msprobe=[error] * 3)])
@@ -37,7 +38,7 @@ def case(
     return result
 
 
-def write_ours(folder, results, commit="a" * 40, day=1, machine="box", torch="2.13"):
+def write_ours(folder, results, commit="a" * 40, day=1, machine="box", torch="2.13", command="run"):
     environment = {
         "commit": commit,
         "dirty": False,
@@ -46,7 +47,9 @@ def write_ours(folder, results, commit="a" * 40, day=1, machine="box", torch="2.
     }
     folder.mkdir(parents=True)
     environment["date"] = f"2026-01-{day:02}T00:00:00+00:00"
-    (folder / "results.json").write_text(Run(environment, results, complete=True).to_json())
+    (folder / "results.json").write_text(
+        Run(environment, results, complete=True, command=command).to_json()
+    )
     return folder
 
 
@@ -78,3 +81,18 @@ def write_pytest_benchmark(file, median):
     }
     file.write_text(json.dumps(document))
     return file
+
+
+def write_comparison(folder, base, head, ratio, verdict):
+    side = encode(case(1.0))
+    time = {"ratio": ratio, "low": ratio - 0.02, "high": ratio + 0.02, "verdict": verdict}
+    document = {
+        "format": "gradgauge-comparison",
+        "format_version": 1,
+        "base": {"commit": base},
+        "head": {"commit": head},
+        "environments": [{"machine": "box", "date": "2026-01-01T00:00:00+00:00"}],
+        "cases": [{"base": side, "head": side, "time": time, "regressions": [], "note": ""}],
+    }
+    folder.mkdir(parents=True)
+    (folder / "comparison.json").write_text(json.dumps(document))

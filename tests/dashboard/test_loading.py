@@ -7,7 +7,7 @@ from stored_results import case, write_asv, write_ours, write_pytest_benchmark
 
 import gradgauge
 from gradgauge.results import loading
-from support import ROOT
+from support import FIXTURES, ROOT
 
 SIZES = [["10", "'big'", "None", "3"]]
 
@@ -79,3 +79,16 @@ def test_too_much_is_refused_before_it_is_read(tmp_path):
         file.truncate(loading.MOST_BYTES + 1)
     with pytest.raises(gradgauge.UsageError, match="limit of 500 MB"):
         gradgauge.load(tmp_path)
+
+
+def test_countless_parameter_combinations_are_refused_at_once(tmp_path):
+    write_asv(tmp_path, "b" * 40, {"io.time_read": [None, [list(map(str, range(30)))] * 6]})
+    with pytest.raises(gradgauge.UsageError, match="729,000,000 combinations"):
+        gradgauge.load(tmp_path)
+
+
+def test_a_stored_comparison_gives_its_paired_ratios():
+    table = gradgauge.load(FIXTURES / "comparison-v1.json")
+    stored = json.loads((FIXTURES / "comparison-v1.json").read_text())
+    assert table.value.tolist() == [each["time"]["ratio"] for each in stored["cases"]]
+    assert set(table.baseline) == {stored["base"]["commit"]}

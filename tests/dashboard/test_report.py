@@ -1,13 +1,15 @@
 import csv
 import math
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from stored_results import case, write_asv, write_ours
+from stored_results import case, write_asv, write_comparison, write_ours
 from studies import change_points
 
 from gradgauge import Check
-from gradgauge.reports.accuracy_charts import drift_chart
+from gradgauge.reports.dashboard.revisions import commit_pages
+from gradgauge.reports.dashboard.site import single_file
 from gradgauge.reports.dashboard.steps import noisy_steps
 from gradgauge.reports.device_comparison import compare_devices
 from gradgauge.results.loading import collect
@@ -41,7 +43,7 @@ def test_it_says_what_broke_at_which_commit_in_gits_order(gradgauge, tmp_path):
     assert text.index("**+400%**") < text.index("**+50%**") < text.index("**-80%**")
     assert f"at {commits[5][:8]} Change 5" in text
     assert f"gradgauge compare {commits[4][:12]} {commits[5][:12]} --routine=toy" in text
-    assert "toy on cpu, box: 2.67x" in text
+    assert "toy w, float32, ours on box: 2.67x (2.61x to 2.72x) of torch" in text
 
 
 @pytest.mark.parametrize("differs", ["machine", "torch", "version"])
@@ -59,18 +61,14 @@ def test_names_stay_text_everywhere(gradgauge, tmp_path):
     for n in range(2):
         commit = commit_all(tmp_path, HOSTILE)
         named = dict.fromkeys(("routine", "variant", "workload", "reason"), HOSTILE)
-        results = [case(1, memory=1e6 + 1e6 * n, status="failed", **named)]
+        results = [case(1 + n, memory=1e6 + 1e6 * n, status="failed", **named)]
         write_ours(tmp_path / f"runs/{n}", results, commit, n + 1, machine=HOSTILE)
     text = summary(gradgauge, tmp_path, "runs")
     assert "é漢" in text
     assert not any(markup in text for markup in ("<script", "$", "[a]", "|"))
     assert not any("<script>$" in page.read_text() for page in tmp_path.glob("site/*.html"))
-    labels = [
-        t
-        for file in tmp_path.glob("site/charts/*.svg")
-        for t in ElementTree.parse(file).getroot().itertext()
-    ]
-    assert HOSTILE in labels
+    assert all(ElementTree.parse(file) for file in tmp_path.glob("site/charts/*.svg"))
+    assert any("=é漢&lt;script&gt;" in page.read_text() for page in tmp_path.glob("site/*.html"))
     cells = {
         cell
         for file in tmp_path.glob("site/charts/*.csv")
@@ -145,9 +143,10 @@ def test_a_drift_within_one_decade_has_labels_and_one_of_zero_draws():
     def chart(*drifts):
         result = case(1)
         result.checks = [Check("drift", 0.1, curve=list(zip((1, 2000), drifts, strict=True)))]
-        return drift_chart(Tables.of_run(Run({}, [result])))
+        run = Run({}, [result], complete=True, command="verify")
+        return single_file(run, Tables.of_run(run), Path(), "")
 
-    assert all(label in chart(3e-8, 5e-8) for label in ("08</text>", "07</text>"))
+    assert chart(3e-8, 5e-8).count("e-08</text>") >= 2
     assert "distance travelled" in chart(0.0, 0.0)
 
 
@@ -175,3 +174,62 @@ def test_no_run_hides_another_runs_failure(gradgauge, tmp_path):
     write_ours(tmp_path / "runs/later", [case(1, "second", status="failed")], "unknown", 2)
     write_ours(tmp_path / "runs/other", [case(1, "second")], "unknown", 3, torch="other")
     assert "2 failed checks" in summary(gradgauge, tmp_path, "runs")
+
+
+def test_a_commit_that_was_compared_with_nothing_is_not_vouched_for(gradgauge, tmp_path):
+    for n in range(3):
+        write_ours(
+            tmp_path / f"runs/{n}", [case(1)], f"{n}" * 40, n + 1, "new" if n == 2 else "box"
+        )
+    text = summary(gradgauge, tmp_path, "runs")
+    assert "No failed checks. 22222222 was compared with nothing." in text
+    assert "run on box, at 11111111: 3 series compared with earlier commits." in text
+
+
+def test_a_noisy_run_gives_no_figure_and_does_not_replace_a_steady_one(gradgauge, tmp_path):
+    noisy = [case(1, noise=40), case(17.7, variant="torch", noise=40)]
+    write_ours(tmp_path / "noisy", noisy, day=2)
+    assert "too noisy" in (alone := summary(gradgauge, tmp_path, "noisy"))
+    assert "17.7x" not in alone
+    write_ours(tmp_path / "steady", [case(1), case(3, variant="torch")], day=1)
+    assert ": 3.00x" in summary(gradgauge, tmp_path, "steady", "noisy")
+    assert "2 noisy cases of a repeated run" in (tmp_path / "site/index.html").read_text()
+
+
+def test_the_gates_ratios_stand_at_their_commits(gradgauge, tmp_path):
+    commits = [commit_all(tmp_path, f"Change {n}") for n in range(4)]
+    for n, (ratio, verdict) in enumerate([(1.0, "same"), (1.08, "slower"), (1.01, "same")]):
+        write_comparison(tmp_path / f"gate/{n}", *commits[n : n + 2], ratio, verdict)
+    text = summary(gradgauge, tmp_path, "gate")
+    assert "1 regression" in text
+    assert f"1.08x its base's time (1.06x to 1.10x), by the gate at {commits[2][:8]}" in text
+    (data,) = tmp_path.glob("site/charts/toy-w-float32-ours-time-to-base-*.csv")
+    assert [row["commit"] for row in csv.DictReader(data.open())] == commits[1:]
+
+
+def test_steps_are_sought_in_the_relative_time_where_there_is_one(gradgauge, tmp_path):
+    parameters = [["'ours'"], ["'float32'"], ["'cpu'"], ["'1'"]]
+    for n in range(20):
+        results = {  # The machine slows down at commit 6, and the subject at commit 12.
+            "toy.w.track_time": [[(2 if n >= 6 else 1) * (1.1 if n >= 12 else 1)], parameters],
+            "toy.w.track_relative_time": [[0.55 if n >= 12 else 0.5], [*parameters, ["'torch'"]]],
+        }
+        write_asv(tmp_path / "asv", f"{n:02}" * 20, results)
+    text = summary(gradgauge, tmp_path, "asv")
+    assert "1 regression" in text
+    assert "time over torch's 0.5 → 0.55 at 12121212" in text
+
+
+@pytest.mark.parametrize(
+    ("remote", "pages"),
+    [
+        ("git@example.org:team/code.git", "https://example.org/team/code/commit/"),
+        ("ssh://git@example.org:22/team/code", "https://example.org/team/code/commit/"),
+        ("https://me:token@example.org/team/code.git/", "https://example.org/team/code/commit/"),
+        ("../code.git", ""),
+        ("C:/code", ""),
+        ("javascript:alert(1)", ""),
+    ],
+)
+def test_a_remote_gives_web_addresses_and_no_secret(remote, pages):
+    assert commit_pages(remote) == pages

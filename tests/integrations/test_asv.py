@@ -6,12 +6,13 @@ import resource
 
 import pytest
 
+import gradgauge
 from gradgauge.accuracy.checks import WORST
 from support import commit_all, lend_dependencies, run_module, with_home
 
 ENTROPY = "impl/gradgauge_impl/categorical/distributions.py"
 RIGHT = ".entropy(self._logits())"
-BENCH = ["--bench", r"^entropy\.4096x18\.track_(time|peak_memory|error|operations)\('portable'"]
+BENCH = ["--bench", r"^entropy\.4096x18\.track_\w+\('portable'"]
 
 
 def edit(file, old, new):
@@ -99,3 +100,11 @@ def test_a_nan_shows_as_a_regression(asv, history):
 def test_publish_ends(checkout, asv, history):
     assert asv("publish").returncode == 0
     assert "entropy.4096x18.track_error" in (checkout / "reports/asv/index.json").read_text()
+
+
+def test_a_time_is_also_tracked_over_a_peer_that_is_no_code_of_the_commit(checkout, history):
+    table = gradgauge.load(checkout / "reports/history").query("status == 'ok'")
+    relative = table[table.metric == "relative_time"]
+    assert set(relative.commit) == set(history.values())
+    assert set(relative.baseline) == {"torch"}
+    assert ((relative.low <= relative.value) & (relative.value <= relative.high)).all()

@@ -22,7 +22,7 @@ class _Stop(BaseException):
 class _AuditOnImport:
     def __init__(self, job: dict[str, Any], stack: ExitStack) -> None:
         self._job, self._stack, self._folder = job, stack, Path.cwd()
-        self.over = False
+        self.over, self.variables = False, dict[str, Any]()
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name == "torch" else None
@@ -63,7 +63,8 @@ def main() -> None:
     stack = ExitStack()
     sys.meta_path.insert(0, hook := _AuditOnImport(job, stack))
     try:
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        # A kernel that the script has registered lasts only as long as its variables do.
+        hook.variables = runpy.run_path(sys.argv[0], run_name="__main__")
     except _Stop:
         pass
     except Exception as error:

@@ -10,10 +10,11 @@ from gradgauge.errors import UsageError
 from gradgauge.files import decoding, read_json
 from gradgauge.gate.changes import Change
 from gradgauge.gate.sequential import Estimate
+from gradgauge.results import comparison_files
 from gradgauge.results.records import decode, decode_check, encode, encode_check
 from gradgauge.results.store import require_every_shard
 
-FORMAT, FORMAT_VERSION = "gradgauge-comparison", 1
+FORMAT, FORMAT_VERSION = comparison_files.FORMAT, comparison_files.FORMAT_VERSION
 FILE_NAME = "comparison.json"
 _PLAIN_KEYS = ("mean_log_ratios", "accuracy_only", "fixed", "accepted", "doubt")
 

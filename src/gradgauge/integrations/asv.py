@@ -13,9 +13,11 @@ from typing import Any
 
 from gradgauge import devices
 from gradgauge.cases import Group, Setting, declared_combinations, take_shard, thread_count
+from gradgauge.declarations.fingerprint import fingerprint
 from gradgauge.declarations.project import find_project
 from gradgauge.declarations.routine import OptimizerRoutine, Routine
 from gradgauge.declarations.suite import load_suite
+from gradgauge.declarations.variant import Variant
 from gradgauge.declarations.workload import Workload
 from gradgauge.engine import evaluate, series_version
 from gradgauge.errors import UsageError
@@ -23,7 +25,8 @@ from gradgauge.execution import preloaded  # noqa: F401  For asv's fork server.
 from gradgauge.metrics import timing
 from gradgauge.metrics.definitions import METRICS
 
-_TRACKED = ("time", "peak_memory", "state_memory", "error", "operations", "host_syncs")
+_RELATIVE = "relative_time"
+_TRACKED = ("time", _RELATIVE, "peak_memory", "state_memory", "error", "operations", "host_syncs")
 _TIMEOUT_SECONDS = 300
 _COUNTS = ("operations", "host_syncs")
 
@@ -42,6 +45,7 @@ def asv_benchmarks(folder: str | Path) -> dict[str, Callable[..., Any]]:
         if workload.tier != "large"
         for metric in _TRACKED
         if metric != "state_memory" or isinstance(routine, OptimizerRoutine)
+        if metric != _RELATIVE or baseline_of(routine, workload)
         if metric not in _COUNTS or workload.tier == "quick"
         if any(_is_tracked(metric, device) for device in tracked)
     ]
@@ -59,6 +63,20 @@ def selectors(folder: str | Path, device: str, shard: str) -> list[str]:
     ]
 
 
+def baseline_of(routine: Routine, workload: Workload) -> Variant | None:
+    """The first peer or reference that runs anywhere, and if possible is no code of the commit."""
+
+    def package(variant: Variant) -> str:
+        target = variant.target
+        name = target if isinstance(target, str) else str(getattr(target, "__module__", ""))
+        return re.split("[.:]", name)[0]
+
+    measured = {package(variant) for variant in routine.variants if variant.role == "subject"}
+    others = (v for v in routine.variants if v.role != "subject" and not (v.slow or v.devices))
+    fitting = (v for v in others if v.runs(workload, workload.dtypes[0], "cpu"))
+    return min(fitting, key=lambda variant: package(variant) in measured, default=None)
+
+
 def _is_tracked(metric: str, device: str) -> bool:
     """On the stand-in, only the counts are worth a series."""
     kind = devices.KINDS[devices.kind_of(device)]
@@ -68,12 +86,22 @@ def _is_tracked(metric: str, device: str) -> bool:
 def _benchmark(
     routine: Routine, workload: Workload, metric: str, tracked: Sequence[str]
 ) -> Callable[..., Any]:
-    def track(variant: str, dtype: str, device: str, threads: str) -> Any:
+    baseline = baseline_of(routine, workload) if metric == _RELATIVE else None
+
+    def track(variant: str, dtype: str, device: str, threads: str, *others: str) -> Any:
         setting = Setting(routine.name, workload.name, dtype, device, thread_count(threads))
-        schedule = timing.FULL if metric == "time" else None
-        (result,) = evaluate(routine, Group(setting, (variant,)), [metric], schedule=schedule)
+        measured, schedule = ("time", timing.PAIRED) if others else (metric, timing.FULL)
+        group = Group(setting, (variant, *others))
+        result, *against = evaluate(
+            routine, group, [measured], schedule=schedule if measured == "time" else None
+        )
         if result.status == "error" or result.blames_the_setup:
             raise RuntimeError(" at ".join(filter(None, (result.reason, result.location))))
+        if against:
+            times = [
+                each.metrics["time"].samples or [] for each in (result, *against) if each.metrics
+            ]
+            return {"samples": timing.paired_ratios(*times), "number": 1} if times[1:] else math.nan
         if (reading := result.metrics.get(metric)) is None:
             return math.nan  # To asv, skipped.
         if reading.samples:  # From this form asv keeps their median and statistics.
@@ -85,24 +113,31 @@ def _benchmark(
     wanted = declared_combinations(workload)
     if metric in _COUNTS:
         wanted = wanted[:1]
-    elif metric != "time":
+    elif metric not in ("time", _RELATIVE):
         wanted = [(dtype, threads) for dtype, threads in wanted if threads == "1"]
     dtypes, threads = (list(dict.fromkeys(axis)) for axis in zip(*wanted, strict=True))
     params = [subjects, dtypes, [name for name in tracked if _is_tracked(metric, name)], threads]
+    names, version = (
+        ["variant", "dtype", "device", "threads"],
+        series_version(routine, workload, metric),
+    )
+    if baseline:
+        params, names = [*params, [baseline.name]], [*names, "baseline"]
+        version = fingerprint(version, baseline)
     vars(track).update(
         benchmark_name=f"{routine.name}.{workload.name}.track_{metric}",
         pretty_source=f"gradgauge run --routine {routine.name} --workload {workload.name}",
         params=params,
-        param_names=["variant", "dtype", "device", "threads"],
+        param_names=names,
         skip_params=[
-            (variant, dtype, device, count)
-            for variant, dtype, device, count in itertools.product(*params)
+            (variant, dtype, device, count, *others)
+            for variant, dtype, device, count, *others in itertools.product(*params)
             if (dtype, count) not in wanted
             or (device != "cpu" and count != "1")
-            or not routine.variant(variant).runs(workload, dtype, device)
+            or not all(routine.variant(n).runs(workload, dtype, device) for n in (variant, *others))
         ],
         unit=METRICS[metric].unit,
-        version=series_version(routine, workload, metric),
+        version=version,
         timeout=_TIMEOUT_SECONDS,
     )
     return track

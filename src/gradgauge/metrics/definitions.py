@@ -173,6 +173,7 @@ METRICS = {metric.name: metric for metric in (
     Metric("update_bias", "ratio", "{:z.1%}".format, "accuracy", _figure("update_bias")),
     Metric("update_lost", "ratio", "{:z.1%}".format, "accuracy", _figure("update_lost")),
     Metric("inputs_tried", "count", _WHOLE),
+    Metric("relative_time", "ratio", figures.count),  # asv's, over a fixed variant's time.
 )}
 # fmt: on
 ACCURACY = ("error", "bound_used", "update_bias", "update_lost")
@@ -180,16 +181,20 @@ ACCURACY = ("error", "bound_used", "update_bias", "update_lost")
 RETENTION = tuple(name for name, metric in METRICS.items() if metric.phase == "retention")
 USUAL = tuple(name for name in METRICS if name not in RETENTION)
 UNTIMED = tuple(name for name in USUAL if "timing" not in str(METRICS[name].phase))
+_BY_UNIT = {
+    METRICS[name].unit: METRICS[name].format
+    for name in ("time", "peak_memory", "error", "bound_used", "bandwidth")
+}
 
 
 def in_unit(value: float, unit: str) -> str:
     """Also for other projects' figures, which have a unit but are no metric of ours."""
-    usual = (m for m in METRICS.values() if m.unit != "count" and not m.name.startswith("update"))
-    formats = {metric.unit: metric.format for metric in usual}
-    return formats.get(unit, "{:.4g}".format)(value) if value else "0"
+    return _BY_UNIT.get(unit, "{:.4g}".format)(value) if value else "0"
 
 
 def label(metric: str, unit: str) -> str:
     if metric == "tracked":  # Another project's own figure.
         return unit or "value"
+    if metric == "time_to_base":
+        return "time over its base's"
     return "relative error" if metric == "error" else metric.replace("_", " ")

@@ -29,6 +29,8 @@ def count(value: float) -> str:
 
 
 def times(value: float) -> str:
+    if 0 < value < 0.1:
+        return f"{value:.2g}x"
     return (
         f"{value:.2f}x" if value < 9.995 else f"{value:.1f}x" if value < 99.95 else f"{value:,.0f}x"
     )
@@ -38,5 +40,7 @@ def _scaled(value: float, units: tuple[tuple[float, str], ...]) -> str:
     if not math.isfinite(value):
         return ""
     rounded = float(f"{value:.3g}")
-    factor, unit = next((pair for pair in units if rounded >= pair[0]), units[-1])
+    for factor, unit in units:  # noqa: B007  The last one takes what is smaller still.
+        if rounded >= factor:
+            break
     return f"{rounded / factor:g} {unit}"

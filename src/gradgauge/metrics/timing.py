@@ -52,7 +52,7 @@ class Budget:
                         spent += timer.sample() * timer.calls
 
 
-QUICK, FULL = Budget(0.25), Budget(1.0)
+QUICK, FULL, PAIRED = Budget(0.25), Budget(1.0), Budget(1.0, fewest=15, most=100)
 
 
 @dataclass
@@ -137,3 +137,9 @@ def median_interval(samples: list[float]) -> tuple[float, float, float]:
     ways = itertools.accumulate(math.comb(len(ordered), n) for n in range(len(ordered)))
     outside = max(sum(each / 2 ** len(ordered) < 0.025 for each in ways) - 1, 0)
     return statistics.median(ordered), ordered[outside], ordered[-1 - outside]
+
+
+def paired_ratios(samples: list[float], baseline: list[float]) -> list[float]:
+    """From the quietest third of the rounds. Other processes only ever add time."""
+    rounds = sorted(zip(samples, baseline, strict=False), key=math.prod)
+    return [mine / theirs for mine, theirs in rounds[: max(len(rounds) // 3, Budget.fewest)]]

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,12 @@ import pandas as pd
 
 from gradgauge.accuracy.msprobe import msprobe_grade
 from gradgauge.metrics import figures
+from gradgauge.reports.ratios import NOISY, Ratio
 from gradgauge.results.tables import JOB, PLACE, Tables
 
 _FIGURES = ["time", "peak_memory", "error"]
-HEADINGS = ("time", "speed", "peak", "error", "grade")
+HEADINGS = ("time", "faster", "peak", "error", "grade")
+_MOST_IN_PAIRS = 6  # Of more sides, each is compared with the first alone.
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class DeviceComparison:
 
 def compare_devices(tables: Tables) -> list[DeviceComparison]:
     metrics = tables.metrics
-    measured = metrics[(metrics.source != "verify") & metrics.value.notna()]
+    measured = metrics[~metrics.source.isin(["verify", "audit", "compare"]) & metrics.value.notna()]
     cases = tables.where(measured[measured.role != "reference"]).cases
     errors: dict[int, dict[str, Any]] = {}
     for check in tables.checks[tables.checks.msprobe.notna()].to_dict("records"):
@@ -49,7 +51,10 @@ def compare_devices(tables: Tables) -> list[DeviceComparison]:
     sides = [side for _, side in cases.groupby(PLACE)]
     sides.sort(key=lambda side: side.device.iloc[0] != "cpu")
     found = []
-    for first, second in itertools.combinations(sides, 2):
+    pairs = itertools.combinations(sides, 2)
+    for first, second in itertools.islice(
+        pairs, len(sides) - 1 if sides[_MOST_IN_PAIRS:] else None
+    ):
         rows = _match(first, second)
         if any((rows[f"{name}_a"] + rows[f"{name}_b"]).notna().any() for name in _FIGURES):
             rows["grade"] = [_grade(row, errors) for row in rows.to_dict("records")]
@@ -61,17 +66,61 @@ def compare_devices(tables: Tables) -> list[DeviceComparison]:
     return found
 
 
-def cells(row: Any) -> tuple[str, ...]:
-    """In the order of HEADINGS."""
+def ratio_of(row: Any) -> Ratio:
+    """The first side's time over the second's."""
+    return Ratio.of((row.time_a, row.low_a, row.high_a), (row.time_b, row.low_b, row.high_b))
+
+
+def lead(row: Any, found: DeviceComparison) -> str:
+    """Which side is faster, and by how much."""
+    if not (row.time_a > 0 and row.time_b > 0):
+        return ""
+    if not (ratio := ratio_of(row)).side:
+        return NOISY if ratio.noisy else "neither, clearly"
+    side, ratio = (found.second, ratio) if ratio.side > 0 else (found.first, ratio.inverse())
+    return f"{side}, by " + (f"at least {figures.times(ratio.low)}" if ratio.noisy else str(ratio))
+
+
+def ratios_of(rows: Iterable[Any]) -> list[Ratio]:
+    return list(map(ratio_of, rows))
+
+
+def tallies(found: DeviceComparison) -> Iterator[tuple[str, str]]:
+    """For each dtype: how often each side's fastest subject is the faster, in words."""
+    best = found.rows[found.rows.best]
+    for dtype, rows in best.groupby("dtype", sort=False):
+        ratios = ratios_of(rows[rows.speed > 0].itertuples())
+        parts = []
+        for name, own in ((found.first, [r.inverse() for r in ratios]), (found.second, ratios)):
+            if leads := sorted(r.low if r.noisy else r.value for r in own if r.side > 0):
+                span = " to ".join(dict.fromkeys(map(figures.times, (leads[0], leads[-1]))))
+                parts.append(f"{name} is faster in {len(leads)} of {len(own)} cases, by {span}")
+        yield (
+            str(dtype),
+            "; ".join(parts) or ("neither is clearly faster" if ratios else "no times to compare"),
+        )
+
+
+def cells(row: Any, found: DeviceComparison, worded_error: Any = None) -> tuple[str, ...]:
+    """In the order of HEADINGS. `worded_error` takes one side's case."""
 
     def both(metric: str, wording: Any) -> str:
-        values = (getattr(row, f"{metric}_{side}") for side in "ab")
-        texts = ["n/a" if math.isnan(value) else wording(value) for value in values]
+        sides = (
+            {name: getattr(row, f"{name}_{side}") for name in (metric, "bound_used")}
+            for side in "ab"
+        )
+        texts = [
+            "n/a" if math.isnan(x[metric]) else wording(x | {"source": row.source}) for x in sides
+        ]
         return " / ".join(texts) if set(texts) != {"n/a"} else ""
 
-    speed = figures.times(row.speed) if math.isfinite(row.speed) else ""
-    memory, error = both("peak_memory", figures.size), both("error", figures.error)
-    return both("time", figures.seconds), speed, memory, error, row.grade
+    return (
+        both("time", lambda case: figures.seconds(case["time"])),
+        lead(row, found),
+        both("peak_memory", lambda case: figures.size(case["peak_memory"])),
+        both("error", worded_error or (lambda case: figures.error(case["error"]))),
+        row.grade,
+    )
 
 
 def _match(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:

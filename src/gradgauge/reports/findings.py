@@ -1,7 +1,7 @@
 """What failed and what was not checked, worded for the terminal, the page and pytest alike."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,9 @@ class Finding:
         device = [case.device] * (case.device != "cpu")
         if case.phase:
             return ", ".join([case.routine, case.phase, case.dtype, *device, f"step {case.step}"])
-        return ", ".join([case.routine, case.variant, case.dtype, *device, case.workload])
+        return ", ".join(
+            filter(None, [case.routine, case.variant, case.dtype, *device, case.workload])
+        )
 
     def details(self) -> Iterator[str]:
         case = self.example
@@ -123,6 +125,21 @@ def omissions(tables: Tables) -> Iterator[str]:
                 f"{title}: {routine}: {listed(alike.quantity)} in {count} case{'s' * (count > 1)} "
                 f"({listed(alike.workload)}): {text.iloc[0]}"
             )
+
+
+def omissions_by_dtype(
+    tables: Tables, lines_of: Callable[[Tables], Iterable[str]]
+) -> Iterator[tuple[Any, str]]:
+    """Each with one of its cases, for the filters of a page."""
+    cases, checks = tables.cases[tables.cases.role == "subject"], tables.checks
+    noted = checks.case_id[(checks.status == "unchecked") | (checks.remark != "")]
+    cases = cases[cases.case_id.isin(noted) | (cases.status == "unchecked") | (cases.known != "")]
+    # An audit's lines name their operations, and each of the others is of one routine.
+    routine = cases.routine.where(cases.phase == "", "")
+    for _, own in cases.groupby([routine, "variant", "device", "dtype"], sort=False):
+        part = tables.where(tables.metrics[tables.metrics.case_id.isin(own.case_id)])
+        vars(part)["cases"] = own
+        yield from ((next(own.itertuples()), line) for line in lines_of(part))
 
 
 def largest_errors(tables: Tables) -> pd.DataFrame:

@@ -4,25 +4,25 @@ import io
 import itertools
 import re
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
 
-# Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
+# They differ in lightness as well as in hue. The bundled variants keep theirs on every page.
 _COLOURS = {
-    "fused": "#0072B2",
-    "portable": "#56B4E9",
-    "published": "#D55E00",
-    "torch": "#E69F00",
-    "torch_foreach": "#009E73",
-    "torch_compile": "#CC79A7",
+    "fused": "#0057B8",
+    "portable": "#E68A00",
+    "torch": "#1B8A3A",
+    "published": "#C8102E",
+    "auto": "#7B2D8E",
+    "triton": "#00B5C9",
+    "torch_foreach": "#6B4219",
+    "torch_compile": "#F27EC2",
     "torch_npu": "#000000",
 }
-# Paul Tol's muted palette, in the order that other variants turn up.
-_OTHER_COLOURS = itertools.cycle(
-    ("#332288", "#CC6677", "#117733", "#999933", "#882255", "#44AA99", "#AA4499", "#666666")
-)
+_SPARE = ("#9A9A00", "#777777")
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f]")
 _SETTINGS: dict[Any, Any] = {
     "font.size": 9,
@@ -41,11 +41,12 @@ def chart_style() -> Any:
     return matplotlib.rc_context(_SETTINGS)
 
 
-def colour(variant: str) -> str:
-    """The same for a variant on every chart."""
-    if variant not in _COLOURS:
-        _COLOURS[variant] = next(_OTHER_COLOURS)
-    return _COLOURS[variant]
+def colours(variants: Iterable[str]) -> dict[str, str]:
+    """For the variants of one routine."""
+    names = list(dict.fromkeys(variants))
+    free = [shade for name, shade in _COLOURS.items() if name not in names] + list(_SPARE)
+    others = itertools.cycle(free)
+    return {name: _COLOURS.get(name) or next(others) for name in names}
 
 
 def to_svg(figure: Figure) -> str:

@@ -2,50 +2,58 @@
 
 import math
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 import pandas as pd
 
 from gradgauge.devices import is_timed
-from gradgauge.metrics import figures
 from gradgauge.metrics.definitions import METRICS
-
-SETTING = ["routine", "workload", "dtype", "device", "threads"]
+from gradgauge.reports.ratios import Ratio, spread
+from gradgauge.results.tables import JOB, PLACE
 
 
 def worded(cases: pd.DataFrame) -> pd.DataFrame:
     """The cases with their figures as text. `seconds` keeps the time as a number."""
-    peers = cases.time.where(cases.role == "peer")
-    speed = peers.groupby([cases[name] for name in SETTING]).transform("min") / cases.time
-    reach = (cases.high - cases.time).combine(cases.time - cases.low, max) / cases.time
-    columns = {name: (cases[name], metric.format) for name, metric in METRICS.items()}
-    columns |= {"speed": (speed, figures.times), "interval": (reach, "±{:.0%}".format)}
+    times = list(zip(cases.time, cases.low, cases.high, strict=True))
     texts = {
-        name: ["" if math.isnan(value) else wording(value) for value in values]
-        for name, (values, wording) in columns.items()
+        name: ["" if math.isnan(value) else metric.format(value) for value in cases[name]]
+        for name, metric in METRICS.items()
     }
     reference = (cases.role == "reference") & cases.status.isin(["ok", "unchecked"])
+    rivals = against_peers(cases)
     return cases.assign(
         **texts,
         seconds=cases.time,
+        share=cases.bound_used,
+        interval=[spread(*each) if each[0] > 0 else "" for each in times],
+        speed=[str(rivals[index][1]) if index in rivals else "" for index in cases.index],
         label=list(map(setting_label, cases.itertuples())),
         verdict=cases.status.mask(reference, "reference"),
     )
 
 
-def standings(lines: pd.DataFrame) -> Iterator[tuple[Any, Any]]:
-    """The fastest subject and peer, in the first setting of each workload and device."""
-    for _, alike in lines[lines.seconds > 0].groupby(["workload", "device"], sort=False):
-        first = alike[alike.label == alike.label.iloc[0]].sort_values("seconds")
-        ours, theirs = (first[first.role == role].itertuples() for role in ("subject", "peer"))
-        if subject := next(ours, None):
-            yield subject, next(theirs, None)
+def against_peers(cases: pd.DataFrame) -> dict[Any, tuple[Any, Ratio]]:
+    """By index: the fastest peer in the case's own rounds, and its time over the case's.
+
+    A reference does another job, so it is no one's rival.
+    """
+    timed = list(cases[(cases.time > 0) & (cases.role != "reference")].itertuples())
+    setting = attrgetter(*JOB, *PLACE, "flags", "date")
+    slowest_first = sorted(timed, key=attrgetter("time"), reverse=True)
+    fastest = {setting(case): case for case in slowest_first if case.role == "peer"}
+    figures = attrgetter("time", "low", "high")
+    return {
+        case.Index: (peer, Ratio(1.0) if peer is case else Ratio.of(figures(peer), figures(case)))
+        for case in timed
+        if (peer := fastest.get(setting(case)))
+    }
 
 
 def setting_label(case: Any) -> str:
     device = [case.device] * (case.device != "cpu")
     threads = [f"{case.threads} threads"] * (int(case.threads) > 1)
-    return ", ".join([case.workload, case.dtype, *device, *threads])
+    return ", ".join(filter(None, [case.workload, case.dtype, *device, *threads]))
 
 
 def device_notes(cases: pd.DataFrame) -> Iterator[str]:

@@ -30,8 +30,9 @@ _RUN_COLUMNS = {
 _COLD_LEGEND = "cold: by the card's own clock, with its cache emptied. time is by the host's.\n"
 _LEGEND = (
     "time: the median. ±: its 95% interval. mean: it includes work that is done now and then.\n"
-    "speed: the fastest peer's time over this one's. state: what an optimizer holds.\n"
-    "bandwidth: the share of streaming bandwidth. first: the first call, with any compiling.\n"
+    "speed: the fastest peer's time over this one's, unless its interval spans a factor of 2.\n"
+    "state: what an optimizer holds. bandwidth: the share of streaming bandwidth.\n"
+    "first: the first call, with any compiling.\n"
     "A subject, in bold, is code under test. A peer is shown for comparison. A reference does\n"
     "another, familiar job on the same inputs.\n"
 )
@@ -127,7 +128,9 @@ def _print_device_comparison(console: Console, found: device_comparison.DeviceCo
     title = f"{found.first} / {found.second}: each side's fastest subject"
     table = plain_table(title, "case", right=device_comparison.HEADINGS)
     for row in found.rows[found.rows.best].itertuples():
-        table.add_row(f"{row.routine} {row.workload} {row.dtype}", *device_comparison.cells(row))
+        table.add_row(
+            f"{row.routine} {row.workload} {row.dtype}", *device_comparison.cells(row, found)
+        )
     console.print(table)
     for each in found.crossovers:
         case = ", ".join(filter(None, (each.routine, each.dtype, each.options)))

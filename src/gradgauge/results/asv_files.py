@@ -1,6 +1,7 @@
 """Rows from any project's asv results."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,7 +12,7 @@ from gradgauge.errors import UsageError
 from gradgauge.files import read_json
 from gradgauge.metrics.definitions import METRICS
 from gradgauge.results.asv_history import INDEX_NAME
-from gradgauge.results.tables import Case, Origin, Row, cell
+from gradgauge.results.tables import MOST_ROWS, Case, Origin, Row, cell
 
 _FORMAT_VERSION = 2
 _OUR_PARAMETERS = ["variant", "dtype", "device", "threads"]
@@ -51,8 +52,17 @@ class AsvReader:
             ", ".join(map(str, filter(None, [machine.get("cpu"), document.get("env_name")]))),
         )  # fmt: skip
         folder, cores = file.resolve().parent.parent, str(machine.get("num_cpu"))
-        for name, stored in document["results"].items():
-            entry = dict(zip(columns, stored or (), strict=False))
+        entries = {
+            name: dict(zip(columns, stored or (), strict=False))
+            for name, stored in document["results"].items()
+        }
+        declared = sum(math.prod(map(len, each.get("params") or ())) for each in entries.values())
+        if declared > MOST_ROWS:
+            raise UsageError(
+                f"{file} declares {declared:,} combinations of parameters, which is over the limit "
+                f"of {MOST_ROWS:,} figures"
+            )
+        for name, entry in entries.items():
             parameters = tuple(map(tuple, entry.get("params") or ()))
             if (key := (folder, name, parameters, cores)) not in self._cases:
                 self._cases[key] = _describe(name, parameters, self._index(folder).get(name), cores)
@@ -89,7 +99,8 @@ def _describe(
     kind, _, rest = function.partition("_")
     names = (declared or {}).get("param_names") or []
     combinations = [[_unquoted(text) for text in each] for each in itertools.product(*parameters)]
-    fits = len(parameters) == len(_OUR_PARAMETERS) and names in ([], _OUR_PARAMETERS)
+    ours = [*_OUR_PARAMETERS, *["baseline"] * (rest == "relative_time")]
+    fits = len(parameters) == len(ours) and names in ([], ours)
     if fits and kind == "track" and rest in METRICS and owner.count(".") == 1:
         routine, workload = owner.split(".")
         cases = [
@@ -100,8 +111,9 @@ def _describe(
                 device,
                 _count(cores if threads == "all" else threads),
                 variant,
+                baseline="".join(baseline),
             )
-            for variant, dtype, device, threads in combinations
+            for variant, dtype, device, threads, *baseline in combinations
         ]
         return cases, rest, METRICS[rest].unit
 

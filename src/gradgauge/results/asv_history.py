@@ -18,7 +18,7 @@ def merge_histories(folders: list[Path], out: Path) -> int:
             name, document = file.relative_to(folder), _read(file)
             if name in merged and "result_columns" in document:
                 _add_results(merged[name], document, file)
-            else:  # The list of benchmarks and a machine's description: the latest stands.
+            else:  # Of the list of benchmarks, a machine and a comparison, the latest stands.
                 merged[name] = document
     for name, document in merged.items():
         write_atomically(out / name, json.dumps(document))
@@ -27,7 +27,7 @@ def merge_histories(folders: list[Path], out: Path) -> int:
 
 def _read(file: Path) -> dict[str, Any]:
     document = read_json(file)
-    if not isinstance(document, dict) or "version" not in document:
+    if not isinstance(document, dict) or not {"version", "format"} & document.keys():
         raise UsageError(f"{file} is not one of asv's files")
     return document
 

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 from gradgauge.errors import UsageError, describe
 from gradgauge.files import DAMAGE, read_json
-from gradgauge.results import store
+from gradgauge.results import comparison_files, store
 from gradgauge.results.asv_files import AsvReader, is_asv
 from gradgauge.results.asv_history import INDEX_NAME
 from gradgauge.results.pytest_files import is_pytest_benchmark, pytest_rows
-from gradgauge.results.tables import Row, Tables, rows_of
+from gradgauge.results.tables import MOST_ROWS, Row, Tables, rows_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
-MOST_BYTES, MOST_ROWS = 500_000_000, 2_000_000
+MOST_BYTES = 500_000_000
 # What lies beside results, and holds none.
-_COMPANIONS = (INDEX_NAME, "machine.json", "comparison.json")
+_COMPANIONS = (INDEX_NAME, "machine.json")
 
 
 def load(*paths: str | os.PathLike[str]) -> "pd.DataFrame":
@@ -96,6 +96,8 @@ def _rows(file: Path, asv: AsvReader, checks: dict[Row, dict[str, Any]]) -> list
             rows, own_checks = rows_of(store.decode_run(file, document))
             checks |= own_checks
             return rows
+        if document.get("format") == comparison_files.FORMAT:
+            return list(comparison_files.comparison_rows(file, document))
         if is_asv(document):
             return list(asv.rows(file, document))
         if is_pytest_benchmark(document):

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Origin(NamedTuple):
     """What the rows of one file share."""
 
-    source: str  # "run", "verify", "audit", "asv" or "pytest-benchmark"
+    source: str  # "run", "verify", "audit", "compare", "asv" or "pytest-benchmark"
     commit: str
     dirty: bool
     date: str
@@ -56,6 +56,8 @@ class Case(NamedTuple):
     position: int | None = None
     calls: int | None = None
     msprobe_grade: str = ""
+    baseline: str = ""  # What a ratio is to: a variant, or in a comparison the base's commit.
+    verdict: str = ""  # The gate's.
 
 
 class Cell(NamedTuple):
@@ -71,8 +73,9 @@ class Cell(NamedTuple):
 
 
 Row = tuple[Any, ...]  # An Origin, a Case and a Cell, end to end.
+MOST_ROWS = 2_000_000
 _CASE = [*Origin._fields, *Case._fields]
-_SITE = Case._fields[Case._fields.index("phase") :]
+_SITE = Case._fields[Case._fields.index("phase") : Case._fields.index("baseline")]
 _TYPES = {"seed": "int64", "dirty": "bool"}
 _TYPES |= dict.fromkeys(("threads", "elements", "step", "position", "calls"), "Int64")
 _TYPES |= dict.fromkeys(("value", "low", "high", "noise_floor"), "float64")
@@ -131,6 +134,10 @@ class Tables:
         )
         rank = (table.metric == "time") * 2 + (table.metric == "error")
         facts = table.iloc[rank.argsort(kind="stable")].drop_duplicates(keys, keep="last")
+        # asv has a status for each metric, and a case has failed if any of them has.
+        broken = table[table.status.isin(["failed", "error"])].drop_duplicates(keys)
+        worst = facts[keys].join(broken.set_index(keys)[["status", "reason"]], on=keys)
+        facts = facts.assign(**{n: worst[n].fillna(facts[n]) for n in ("status", "reason")})
         return facts.sort_index().drop(columns=["metric", "value", "unit"]).join(values, on=keys)
 
 
@@ -160,7 +167,8 @@ def rows_of(run: Run) -> tuple[list[Row], dict[Row, dict[str, Any]]]:
     for result in run.results:
         setting, inputs = result.setting, result.inputs or {}
         if (place := (result.shard, setting.device)) not in origins:
-            origins[place] = _origin(run, *place)
+            found = run.environment if result.shard is None else run.shards[result.shard]
+            origins[place] = origin_of(run.command, found, setting.device)
         case = *origins[place], *Case(
             str(setting.routine), str(setting.workload), str(setting.dtype), str(setting.device),
             int(setting.threads), str(result.variant), result.role, int(result.seed),
@@ -206,8 +214,7 @@ def _check_row(check: Check, result: Result) -> dict[str, Any]:
     }
 
 
-def _origin(run: Run, shard: int | None, device: str) -> Origin:
-    found = run.environment if shard is None else run.shards[shard]
+def origin_of(command: str, found: dict[str, Any], device: str) -> Origin:
     versions = {k: v for k, v in (found.get("versions") or {}).items() if v and k != "gradgauge"}
     parts = [found.get("processor"), *(f"{name} {version}" for name, version in versions.items())]
     parts += map(str, (found.get("switches") or {}).values())
@@ -217,7 +224,7 @@ def _origin(run: Run, shard: int | None, device: str) -> Origin:
         str(found.get(key) or "unknown") for key in ("commit", "date", "machine")
     )
     environment = ", ".join(map(str, filter(None, parts)))
-    return Origin(run.command, commit, bool(found.get("dirty")), date, machine, environment)
+    return Origin(command, commit, bool(found.get("dirty")), date, machine, environment)
 
 
 def _summary(card: dict[str, Any]) -> str:

@@ -1,165 +1,154 @@
-"""Which charts a site has, and the data behind each."""
+"""Which charts a report has, and the data behind each."""
 
 import hashlib
+import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
+import matplotlib
 import pandas as pd
 
-from gradgauge.metrics.definitions import label
-from gradgauge.reports.accuracy_charts import drift_chart, drift_curves, regime_chart
+from gradgauge.drivers.optimizers import training
 from gradgauge.reports.dashboard import snapshot_charts
 from gradgauge.reports.dashboard.folder import SiteFolder
-from gradgauge.reports.dashboard.history import History, Key
-from gradgauge.reports.dashboard.history_chart import HistoryCanvas
-from gradgauge.reports.device_comparison import DeviceComparison
-from gradgauge.reports.files import to_csv
+from gradgauge.reports.dashboard.history import History
+from gradgauge.reports.dashboard.history_chart import history_chart
+from gradgauge.reports.dashboard.plots import Canvas, Plot
+from gradgauge.reports.spreadsheets import to_csv
 from gradgauge.results.tables import Tables
 
-SECTIONS = (
-    "Across commits",
-    "Speed against error",
-    "Scaling with size",
-    "Share of the bandwidth limit",
-    "Error by regime and dtype",
-    "Drift over a long run",
-)
-_HISTORY_COLUMNS = "commit dirty variant value low high unit status reason version"
-_CASE_COLUMNS = "workload options elements variant time low high error bandwidth_share status"
-_MOST_BARS = 150
-_REGIME = {"workload": "regime"}
+SPEED, SCALING = "Speed against error", "Scaling with size"
+DRIFT, TRAINING, AUDIT = "Drift over a long run", "Training loss", "Error along the step"
+_HISTORY_COLUMNS = "commit dirty variant value low high unit status reason version baseline"
+_CASE_COLUMNS = "workload options elements variant time low high error bound_used status"
+_AUDIT_COLUMNS = "routine phase module location shapes step position error bound_used status"
+_PLACE = ["routine", "device", "dtype", "threads", "source", "machine", "environment", "flags"]
+_FEWEST_STEPS_FOR_A_CURVE = 1000
 
 
 @dataclass(frozen=True)
 class Chart:
-    name: str  # Of its .svg and .csv in charts/.
+    name: str  # Of its files in charts/.
     section: str
     routine: str
     device: str
     dtype: str
     title: str
     origin: str
-    variants: list[str]
-    size: tuple[int, int]
+    colours: dict[str, str]  # For its legend.
+    plot: Plot | None = None  # Unless it is in files of its own.
 
     @property
-    def wide(self) -> bool:
-        return self.size[0] > 600
+    def variants(self) -> list[str]:
+        return list(self.colours) if self.section != AUDIT else []
 
 
-def slug(*parts: object) -> str:
-    """A name that is safe in any file system, and differs where the parts do."""
-    readable = re.sub(r"[^a-z0-9]+", "-", str(parts[0]).lower()).strip("-")[:40]
-    digest = hashlib.sha256(repr(tuple(map(str, parts))).encode(errors="replace")).hexdigest()[:10]
+def slug(*words: object, unique: object = ()) -> str:
+    """A name that says what it is, is safe in any file system, and differs where they do."""
+    readable = re.sub(r"[^a-z0-9]+", "-", " ".join(map(str, words)).lower())[:90].strip("-")
+    digest = hashlib.sha256(repr((words, unique)).encode(errors="replace")).hexdigest()[:8]
     return f"{readable}-{digest}".lstrip("-")
 
 
-def history_name(key: Key) -> str:
-    return slug(*key)
+def history_name(history: History) -> str:
+    key = history.key
+    return slug(key.routine, key.case, key.variant, key.metric, unique=tuple(map(str, key)))
 
 
 class Gallery:
-    """Writes charts as they are drawn, and keeps what the pages need of them."""
+    """With a folder, it writes each chart's data there as it goes."""
 
-    def __init__(self, folder: SiteFolder) -> None:
-        self._folder, self._canvas = folder, HistoryCanvas()
+    def __init__(self, folder: SiteFolder | None, colours: dict[str, dict[str, str]]) -> None:
+        self._folder, self._colours, self._canvas = folder, colours, Canvas()
         self.charts: list[Chart] = []
 
-    def add_history(self, history: History) -> None:
-        key, variants = history.key, list(dict.fromkeys(each.variant for each in history.series))
-        labels = SECTIONS[0], key.routine, key.device, key.dtype
-        title = f"{key.case}: {label(key.metric, key.unit)}"
-        origin = f"{key.source} {key.flags} on {key.machine}; {key.environment}"
-        svg, data = self._canvas.draw(history), history.rows[_HISTORY_COLUMNS.split()]
-        self._add(history_name(key), svg, data, labels, title, origin, variants)
+    def add_history(self, history: History) -> Chart:
+        """A page may have hundreds, so each is loaded when it is seen, and its points on demand."""
+        assert self._folder is not None
+        key, name = history.key, history_name(history)
+        shade = self._colours[key.routine][key.variant]
+        plot = history_chart(self._canvas, history, shade)
+        self._folder.write(f"charts/{name}.svg", plot.svg)
+        self._folder.write(f"charts/{name}.csv", to_csv(history.rows[_HISTORY_COLUMNS.split()]))
+        points = json.dumps([name, plot.points], separators=(",", ":"))
+        self._folder.write(f"charts/{name}.js", f"receivePoints(...{points});\n")
+        title, legend = f"{key.case}: {history.label}", {key.variant: shade}
+        return Chart(name, "", key.routine, key.device, key.dtype, title, key.origin, legend)
 
     def add_snapshots(self, cases: pd.DataFrame) -> None:
-        cases = cases[(cases.time > 0) & (cases.dtype != "")]
-        place = "routine device dtype threads source machine commit environment flags".split()  # noqa: SIM905
-        for key, rows in cases.groupby(place, sort=False):
-            routine, device, dtype, threads, source, machine, commit, environment, flags = map(
-                str, key
-            )
-            title = f"{dtype}, {device}" + (f", {threads} threads" if threads not in "01" else "")
-            origin = f"{source} {flags} on {machine} at {commit[:8]}; {environment}"
-            for section, note, chosen, draw in _snapshots(rows):
-                name, labels = slug(*key, section, note), (section, routine, device, dtype)
-                heading, variants = (
-                    ", ".join(filter(None, (title, note))),
-                    list(chosen.variant.unique()),
-                )
+        """A reference does another job, and asv knows only a ceiling for an error."""
+        cases = cases[(cases.time > 0) & (cases.dtype != "") & (cases.role != "reference")]
+        for _, rows in cases.groupby(_PLACE, sort=False):
+            colours = self._colours[rows.routine.iloc[0]]
+            checked = rows[rows.error.notna() & (rows.source != "asv")]
+            if len(checked) > 1:
+                chart = self._start(SPEED, checked)
                 self._add(
-                    name,
-                    draw(chosen),
-                    chosen[_CASE_COLUMNS.split()],
-                    labels,
-                    heading,
-                    origin,
-                    variants,
+                    chart,
+                    snapshot_charts.speed_against_error(self._canvas, checked, colours),
+                    checked[_CASE_COLUMNS.split()],
                 )
-
-    def add_verifications(self, latest: Tables) -> None:
-        verified = latest.metrics[latest.metrics.source == "verify"]
-        for key, rows in verified.groupby(["routine", "device", "machine", "commit"], sort=False):
-            (routine, device, machine, commit), tables = map(str, key), latest.where(rows)
-            source = f"verify on {machine} at {commit[:8]}"
-            if svg := regime_chart(tables.cases):
-                data = tables.cases[["workload", "dtype", "variant", "seed", "error", "status"]]
-                labels = SECTIONS[4], routine, device, ""
-                self._add(slug(*key), svg, data.rename(columns=_REGIME), labels, device, source, [])
-            for dtype in rows.dtype.unique():
-                if svg := drift_chart(tables, dtype):
-                    labels, title = (SECTIONS[5], routine, device, dtype), f"{dtype}, {device}"
+            for options, alike in rows[rows.elements > 0].groupby("options", sort=False):
+                if alike.elements.nunique() > 1:
+                    chart = self._start(SCALING, alike, str(options))
                     self._add(
-                        slug(*key, dtype), svg, _curves(tables, dtype), labels, title, source, []
+                        chart,
+                        snapshot_charts.scaling(self._canvas, alike, colours),
+                        alike[_CASE_COLUMNS.split()],
                     )
 
-    def add_comparison(self, comparison: DeviceComparison) -> Chart | None:
-        rows = comparison.rows[comparison.rows.best & (comparison.rows.speed > 0)].head(_MOST_BARS)
-        if not len(rows):
-            return None
-        name, svg = (
-            slug(
-                comparison.first,
-                comparison.second,
-                rows.machine_a.iloc[0],
-                rows.environment_a.iloc[0],
-            ),
-            snapshot_charts.speed_ratios(rows),
+    def add_curves(self, verified: Tables, *, drift: bool) -> None:
+        for section, note, runs in _curves(verified):
+            if drift or section != DRIFT:
+                chart, colours = (
+                    self._start(section, runs, note),
+                    self._colours[runs.routine.iloc[0]],
+                )
+                label = "drift / distance travelled" if section == DRIFT else "loss, for each seed"
+                points = runs.explode("curve")
+                points = points.assign(step=points.curve.str[0], value=points.curve.str[1])
+                data = points[["workload", "variant", "seed", "step", "value"]]
+                self._add(chart, snapshot_charts.curves(self._canvas, runs, colours, label), data)
+
+    def add_audits(self, cases: pd.DataFrame) -> None:
+        cases = cases[cases.status.isin(["ok", "failed"]) & cases.error.notna()]
+        for _, rows in cases.groupby(["device", "dtype", "machine", "environment"], sort=False):
+            chart = replace(
+                self._start(AUDIT, rows.assign(routine="")), colours=snapshot_charts.PHASES
+            )
+            self._add(
+                chart,
+                snapshot_charts.along_the_step(self._canvas, rows),
+                rows[_AUDIT_COLUMNS.split()],
+            )
+
+    def _start(self, section: str, rows: pd.DataFrame, note: str = "") -> Chart:
+        first = rows.iloc[0]
+        threads = f"{first.threads} threads" * bool(first.threads > 1)
+        title = ", ".join(filter(None, (first["dtype"], first.device, threads, note)))
+        name = slug(first.routine, section, title, unique=tuple(map(str, first[_PLACE])))
+        origin = f"{first.source} on {first.machine} at {first.commit[:8]}"
+        colours = self._colours.get(first.routine, {})
+        legend = {variant: colours[variant] for variant in rows.variant if variant in colours}
+        # Charts that share a page must not share the ids of their marks.
+        matplotlib.rcParams["svg.hashsalt"] = name
+        return Chart(
+            name, section, first.routine, first.device, first["dtype"], title, origin, legend
         )
-        title, variants = "Speed of the second side, over all cases", list(rows.variant_b.unique())
-        self._add(name, svg, comparison.rows, ("", "", "", ""), title, "", variants)
-        return self.charts.pop()
 
-    def _add(
-        self,
-        name: str,
-        svg: str,
-        data: pd.DataFrame,
-        labels: tuple[str, str, str, str],
-        title: str,
-        origin: str,
-        variants: list[str],
-    ) -> None:
-        self._folder.write(f"charts/{name}.svg", svg)
-        self._folder.write(f"charts/{name}.csv", to_csv(data))
-        width, height = (round(float(size)) for size in re.findall(r'="([\d.]+)pt"', svg[:300]))
-        self.charts.append(Chart(name, *labels, title, origin, variants, (width, height)))
+    def _add(self, chart: Chart, plot: Plot, data: pd.DataFrame) -> None:
+        self.charts.append(replace(chart, plot=plot))
+        if self._folder:
+            self._folder.write(f"charts/{chart.name}.csv", to_csv(data))
 
 
-def _snapshots(rows: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFrame, Any]]:
-    if len(checked := rows[rows.error.notna()]):
-        yield SECTIONS[1], "", checked, snapshot_charts.speed_against_error
-    for options, alike in rows[rows.elements > 0].groupby("options", sort=False):
-        if alike.elements.nunique() > 1:
-            yield SECTIONS[2], str(options), alike, snapshot_charts.scaling
-    if len(streaming := rows[rows.bandwidth_share.notna()]):
-        yield SECTIONS[3], "", streaming, snapshot_charts.bandwidth_shares
-
-
-def _curves(tables: Tables, dtype: str) -> pd.DataFrame:
-    points = drift_curves(tables, dtype).explode("curve").rename(columns=_REGIME)
-    points = points.assign(step=points.curve.str[0], drift=points.curve.str[1])
-    return points[["regime", "variant", "seed", "step", "drift", "first_not_finite"]]
+def _curves(tables: Tables) -> Iterator[tuple[str, str, pd.DataFrame]]:
+    checks = tables.checks[tables.checks.curve.map(bool, na_action="ignore").eq(True)]
+    runs = tables.cases.merge(checks[["case_id", "quantity", "curve", "first_not_finite"]])
+    trained = runs.quantity == training.QUANTITY
+    for _, alike in runs[trained].groupby(_PLACE, sort=False):
+        yield TRAINING, "", alike
+    for key, alike in runs[~trained].groupby([*_PLACE, "workload"], sort=False):
+        if any(curve[-1][0] >= _FEWEST_STEPS_FOR_A_CURVE for curve in alike.curve):
+            yield DRIFT, str(key[-1]), alike

@@ -7,7 +7,7 @@ from pathlib import Path
 from gradgauge.errors import UsageError
 
 _MANIFEST = ".gradgauge-report"
-_OUR_NAMES = re.compile(r"(charts/)?[a-z0-9-]+\.(html|md|svg|csv)")
+_OUR_NAMES = re.compile(r"(charts/)?[a-z0-9-]+\.(html|md|svg|csv|js)")
 
 
 class SiteFolder:

@@ -1,8 +1,10 @@
 """Series of figures across revisions, and the changes in them."""
 
+import math
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,24 +14,31 @@ from numpy.typing import NDArray
 from gradgauge.accuracy.checks import WORST
 from gradgauge.declarations.project import Project
 from gradgauge.errors import UsageError
-from gradgauge.metrics.definitions import METRICS, in_unit
+from gradgauge.metrics.definitions import METRICS, in_unit, label
 from gradgauge.reports.dashboard.revisions import Revision
 from gradgauge.reports.dashboard.steps import Step, noisy_steps
+from gradgauge.reports.ratios import NOISY, WIDEST, Ratio
+from gradgauge.results.comparison_files import METRIC as PAIRED
 
 MOST_CHARTS = 3000
 _EXACT = [name for name, metric in METRICS.items() if metric.ceiling]
-_METRICS = ("time", *_EXACT, "process_memory", "object_memory", "tracked")
+_METRICS = ("time", "relative_time", PAIRED, *_EXACT, "process_memory", "object_memory", "tracked")
 _PLACE = ["source", "machine", "environment"]
+_SAME = 0.01  # Figures that repeat exactly have not moved, if they are within this share.
+_COMPARED = ("slower", "faster", "same", "regressed", "not timed")
+
+Values = NDArray[np.float64]
 
 
 class Key(NamedTuple):
-    """What the series of one chart have in common."""
+    """What names a series."""
 
     routine: str
     workload: str
     dtype: str
     device: str
     threads: int
+    variant: str
     metric: str
     unit: str
     source: str
@@ -43,28 +52,29 @@ class Key(NamedTuple):
         device = self.device if self.device != "cpu" else ""
         return ", ".join(filter(None, (self.workload, self.dtype, device, threads)))
 
+    @property
+    def origin(self) -> str:
+        return f"{self.source} {self.flags} on {self.machine}; {self.environment}".removesuffix(
+            "; "
+        )
+
 
 @dataclass(frozen=True)
 class Change:
     key: Key
-    variant: str
     role: str
     place: int  # Of `after` on the chart's axis.
     before: Revision
     after: Revision
-    step: Step
-    # Whether the series has since gone back, and whether one result is all there is to show it.
-    undone: bool
-    lone: bool
-
-    @property
-    def factor(self) -> float:
-        return self.step.after / self.step.before if self.step.before else float("inf")
+    factor: float  # It is 1 for a regression of the gate's that has no size.
+    words: str
+    undone: bool = False  # Whether the series has since gone back.
+    lone: bool = False  # Whether one result is all there is to show it.
 
     @property
     def size(self) -> str:
-        if not (self.step.before and self.step.after):
-            return "to 0" if self.step.before else "from 0"
+        if words := {0: "to 0", 1: "worse", math.inf: "from 0"}.get(self.factor):
+            return words
         if 0.1 < self.factor < 10:
             return f"{self.factor - 1:+.0%}"
         times = max(self.factor, 1 / self.factor)
@@ -72,132 +82,186 @@ class Change:
         return f"{wording} {'more' if self.factor > 1 else 'less'}"
 
     @property
-    def levels(self) -> str:
-        return " → ".join(in_unit(level, self.key.unit) for level in self.step[1:])
-
-    @property
     def command(self) -> str:
         """What would confirm a change in time."""
         key = self.key
         if (
-            key.metric != "time"
+            "time" not in key.metric
             or self.before.dirty
             or "unknown" in (self.before.commit, self.after.commit)
         ):
             return ""
         commits = [each.commit[:12] for each in (self.before, self.after) if not each.dirty]
-        if not self.variant:  # Not one of our suites.
+        if not key.variant:  # Not one of our suites.
             benchmark = f"{key.routine}.{key.workload.partition('(')[0]}"
             return shlex.join(["asv", "continuous", *commits, "--bench", benchmark]) * (
                 key.source == "asv"
             )
-        flags = {"routine": key.routine, "variant": self.variant, "workload": key.workload}
+        flags = {"routine": key.routine, "variant": key.variant, "workload": key.workload}
         flags |= {"dtype": key.dtype, "device": key.device, "threads": str(key.threads)}
         words = (f"--{name}={value}" for name, value in flags.items())
         return shlex.join(["gradgauge", "compare", *commits, *shlex.split(key.flags), *words])
 
 
-@dataclass(frozen=True)
-class Series:
-    """One variant at one version of its benchmark. The arrays span the axis, with NaN in gaps."""
-
-    variant: str
-    first: int  # The place of its first result.
-    values: NDArray[np.float64]
-    lows: NDArray[np.float64]
-    highs: NDArray[np.float64]
-    failed: NDArray[np.intp]
-    unavailable: NDArray[np.intp]
-
-
-@dataclass(frozen=True)
 class History:
-    key: Key
-    axis: list[Revision]
-    rows: pd.DataFrame
-    series: list[Series] = field(default_factory=list)
-    changes: list[Change] = field(default_factory=list)
+    """One series. Its arrays have an element for each revision at which it has a result."""
+
+    def __init__(self, key: Key, rows: pd.DataFrame, axis: list[Revision]) -> None:
+        rows = rows[np.append(np.diff(rows.revision) > 0, True)]  # Of several runs, the last.
+        self.key, self.rows, self.axis = key, rows, axis
+        self.role, self.baseline = rows.role.iloc[-1], rows.baseline.iloc[-1]
+        self.places = np.searchsorted([each.number for each in axis], rows.revision)
+        figures = rows[["value", "low", "high", "noise_floor"]].to_numpy(copy=True).T
+        self.values, self.lows, self.highs, self._floors = figures
+        self.values[self.values >= WORST] = np.nan
+        statuses, self._verdicts = rows.status.to_numpy(), rows.verdict.to_numpy()
+        self.failed = np.isin(statuses, ["failed", "error"]) | (self._verdicts == "regressed")
+        self.noisy = self.highs > WIDEST * self.lows
+        self.notes = [
+            ": ".join(filter(None, (verdict or status * (status != "ok"), reason)))
+            for verdict, status, reason in zip(
+                self._verdicts, statuses, rows.reason.to_numpy(), strict=True
+            )
+        ]
+        # A case that was not measured has no version, and belongs with its neighbours.
+        named = np.flatnonzero((versions := rows.version.to_numpy()) != "")
+        self.breaks = named[1:][versions[named[1:]] != versions[named[:-1]]]
+        self.changes: list[Change] = []
+
+    @property
+    def label(self) -> str:
+        relative = self.key.metric == "relative_time"
+        return f"time over {self.baseline}'s" if relative else label(self.key.metric, self.key.unit)
+
+    @property
+    def measured(self) -> Values:
+        return self.values[np.isfinite(self.values)]
+
+    @cached_property
+    def moves(self) -> bool:
+        """Whether a chart would show more than a row of a table does."""
+        if len(self.measured) + self.failed.sum() < 2 or not len(self.measured):
+            return False
+        values = np.fmax(self.values, self._floors)[np.isfinite(self.values)]
+        room = _SAME * np.abs(values).max() * (self.key.metric in _EXACT)
+        return bool(
+            np.ptp(values) > room or self.changes or 0 < self.failed.sum() < len(self.failed)
+        )
+
+    def is_compared_at(self, revision: Revision) -> bool | None:
+        """Whether its result there had an earlier one to go by. It is None without a result."""
+        if self.axis[self.places[-1]] != revision or self.rows.status.iloc[-1] == "unavailable":
+            return None
+        if self.key.source == "compare":
+            return self._verdicts[-1] in _COMPARED
+        usable = (np.isfinite(self.values) & ~self.noisy)[max(self.breaks, default=0) :]
+        return bool(usable[-1] and usable[:-1].any())
+
+    def worded(self, value: float) -> str:
+        """asv stores the larger of an error and its noise floor."""
+        capped = self.key.source == "asv" and self.key.metric == "error" and value > 0
+        return "≤ " * bool(capped) + in_unit(value, self.key.unit)
+
+    def texts(self) -> list[str]:
+        """Each result in words."""
+        unit, texts = self.key.unit, []
+        figures = (each.tolist() for each in (self.values, self.lows, self.highs, self.noisy))
+        for value, low, high, noisy, note in zip(*figures, self.notes, strict=True):
+            text = "" if math.isnan(value) else self.worded(value)
+            text += f" ({in_unit(low, unit)} to {in_unit(high, unit)})" if low <= high else ""
+            texts.append(", ".join(filter(None, (text, NOISY * noisy, note))))
+        return texts
+
+    def find_changes(self, project: Project) -> None:
+        if self.key.source == "compare":
+            self.changes = list(self._gates_changes())
+            return
+        for part in np.split(np.arange(len(self.places)), self.breaks):
+            at = part[np.isfinite(self.values[part]) & ~self.noisy[part]]
+            at = at if self.key.metric in _EXACT else at[self.values[at] > 0]
+            steps = self._steps(at, project)
+            for step, undone in zip(steps, _undone(steps), strict=True):
+                before, after = self.places[at[step.first - 1 : step.first + 1]]
+                factor = step.after / step.before if step.before else math.inf
+                words = f"{self.label} {self.worded(step.before)} → {self.worded(step.after)}"
+                lone = self.key.metric not in _EXACT and step.first in (1, len(at) - 1)
+                ends = self.axis[before], self.axis[after]
+                self.changes.append(
+                    Change(self.key, self.role, after, *ends, factor, words, undone, lone)
+                )
+
+    def _steps(self, at: NDArray[np.intp], project: Project) -> list[Step]:
+        known, metric = self.values[at], METRICS.get(self.key.metric)
+        if not (metric and metric.ceiling):
+            return noisy_steps(known)
+        limits, before, after = project.thresholds_for(self.key.routine), known[:-1], known[1:]
+        low, high = np.minimum(before, after), np.maximum(before, after)
+        moved = high > metric.ceiling(limits, np.fmax(low, self._floors[at][1:]))
+        return [Step(i + 1, before[i], after[i]) for i in np.flatnonzero(moved).tolist()]
+
+    def _gates_changes(self) -> Iterator[Change]:
+        timed = np.flatnonzero(np.isin(self._verdicts, ["slower", "faster"]))
+        levels = np.cumprod([1.0, *self.values[timed]])
+        steps = [Step(index, *levels[n : n + 2]) for n, index in enumerate(timed.tolist())]
+        undone = dict(zip(timed.tolist(), _undone(steps), strict=True))
+        for index in sorted([*undone, *np.flatnonzero(self.failed).tolist()]):
+            place, base = self.places[index], Revision(self.rows.baseline.iloc[index], False, "")
+            ratio = Ratio(self.values[index], self.lows[index], self.highs[index])
+            factor, words = ratio.value, f"{ratio} its base's time ({ratio.interval}), by the gate"
+            if index not in undone:
+                factor, words = 1.0, f"{self.rows.reason.iloc[index]}, by the gate"
+            # A later comparison cannot tell whether other results or more memory have stayed.
+            over = undone.get(index, place < len(self.axis) - 1)
+            yield Change(self.key, self.role, place, base, self.axis[place], factor, words, over)
 
 
-def histories(
-    table: pd.DataFrame, revisions: list[Revision], project: Project
-) -> Iterator[History]:
-    """One for each case and metric that was measured, in a place that has several revisions."""
-    table = table[table.metric.isin(_METRICS) & (table.source != "verify")].fillna({"threads": 0})
-    table = table[table.groupby(_PLACE).revision.transform("nunique") > 1]
-    axes = {place: np.unique(rows) for place, rows in table.groupby(_PLACE).revision}
-    labels = {place: [revisions[number] for number in axis] for place, axis in axes.items()}
+def histories(table: pd.DataFrame, revisions: list[Revision], project: Project) -> list[History]:
+    """One for each case and metric that was measured, with its changes."""
+    tracked = table.metric.isin(_METRICS) & ~table.source.isin(["verify", "audit"])
+    table = table[tracked].fillna({"threads": 0})
+    # Both sides of a pair ran in one environment, so its ratio outlasts a change of processor.
+    table["environment"] = table.environment.mask(table.source == "compare", "")
+    numbers = table.groupby(_PLACE).revision.unique().items()
+    axes = {place: [revisions[number] for number in sorted(own)] for place, own in numbers}
+    table = table[
+        (table.groupby(_PLACE).revision.transform("nunique") > 1) | (table.source == "compare")
+    ]
     groups = table.groupby(list(Key._fields), sort=False)
-    if groups.ngroups > MOST_CHARTS:
+    if (count := int((groups.value.nunique() > 1).sum())) > MOST_CHARTS:
         raise UsageError(
-            f"these results need {groups.ngroups:,} charts of history, and the limit is "
+            f"these results need {count:,} charts of history, and the limit is "
             f"{MOST_CHARTS:,}. Give fewer machines at a time."
         )
-    keyed = ((Key._make(fields), rows) for fields, rows in groups)
-    for key, rows in sorted(keyed, key=lambda each: _reading_order(each[0])):
+    found = []
+    for fields, rows in groups:
         if (rows.status != "unavailable").any():
-            place = key.source, key.machine, key.environment
-            history = History(key, labels[place], rows)
-            _fill(history, np.searchsorted(axes[place], rows.revision), project)
-            yield history
+            key = Key._make(fields)
+            found.append(History(key, rows, axes[key.source, key.machine, key.environment]))
+            found[-1].find_changes(project)
+    _keep_the_best_evidence(found)
+    return sorted(found, key=lambda history: _reading_order(history.key))
+
+
+def _keep_the_best_evidence(found: list[History]) -> None:
+    """A relative time overrules the time, which also moves with the machine."""
+    relative = {
+        history.key._replace(metric="time", unit="s"): history.axis[
+            history.places[usable[0]]
+        ].number
+        for history in found
+        if history.key.metric == "relative_time"
+        for usable in [np.flatnonzero(np.isfinite(history.values))]
+        if len(usable) > 1
+    }
+    for history in found:
+        start = relative.get(history.key, math.inf)
+        history.changes = [change for change in history.changes if change.before.number < start]
 
 
 def _reading_order(key: Key) -> tuple[str | int, ...]:
     """A case's metrics stand together, and the usual case comes first."""
     unusual = key.device != "cpu", key.device, key.threads, key.dtype != "float32", key.dtype
-    return key.routine, key.workload, *unusual, _METRICS.index(key.metric)
-
-
-def _fill(history: History, places: NDArray[np.intp], project: Project) -> None:
-    rows = history.rows
-    variants, statuses = rows.variant.to_numpy(), rows.status.to_numpy()
-    figures_ = rows[["value", "low", "high", "noise_floor"]].to_numpy()
-    versions = rows.version.to_numpy()
-    for variant in dict.fromkeys(variants):
-        own = np.flatnonzero(variants == variant)
-        own = own[np.append(np.diff(places[own]) > 0, True)]  # Of several runs, the last.
-        if (statuses[own] == "unavailable").all():
-            continue
-        # A case that was not measured has no version, and belongs with its neighbours.
-        named = pd.Series(versions[own]).replace("", None).ffill().bfill().fillna("").to_numpy()
-        for part in np.split(own, np.flatnonzero(named[1:] != named[:-1]) + 1):
-            at, status = places[part], statuses[part]
-            spread = np.full((4, len(history.axis)), np.nan)
-            spread[:, at] = figures_[part].T
-            values, lows, highs, floors = spread
-            values[values >= WORST] = np.nan
-            failed, unavailable = (
-                at[(status == "failed") | (status == "error")],
-                at[status == "unavailable"],
-            )
-            history.series.append(Series(variant, at[0], values, lows, highs, failed, unavailable))
-            history.changes.extend(
-                _changes(history, variant, rows.role.iloc[part[-1]], values, floors, project)
-            )
-
-
-def _changes(
-    history: History,
-    variant: str,
-    role: str,
-    values: NDArray[np.float64],
-    floors: NDArray[np.float64],
-    project: Project,
-) -> Iterator[Change]:
-    key, at = history.key, np.flatnonzero(np.isfinite(values))
-    known = values[at]
-    if key.metric in METRICS and (ceiling := METRICS[key.metric].ceiling):
-        limits, before, after = project.thresholds_for(key.routine), known[:-1], known[1:]
-        low, high = np.minimum(before, after), np.maximum(before, after)
-        moved = high > ceiling(limits, np.fmax(low, floors[at][1:]))
-        steps = [Step(i + 1, before[i], after[i]) for i in np.flatnonzero(moved).tolist()]
-    else:
-        at = at[known > 0]
-        steps = noisy_steps(values[at])
-    for step, undone in zip(steps, _undone(steps), strict=True):
-        lone = key.metric not in _EXACT and step.first == len(at) - 1
-        before_it, after_it = (history.axis[place] for place in at[step.first - 1 : step.first + 1])
-        yield Change(key, variant, role, at[step.first], before_it, after_it, step, undone, lone)
+    return key.routine, key.workload, *unusual, key.variant, _METRICS.index(key.metric)
 
 
 def _undone(steps: list[Step]) -> Iterator[bool]:

@@ -1,158 +1,151 @@
-"""What needs attention, and how each routine stands."""
+"""What needs attention, and how each case stands against its fastest peer."""
 
-import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
-from gradgauge.metrics import figures
-from gradgauge.metrics.definitions import label
+from gradgauge.reports import findings, summary
+from gradgauge.reports.dashboard.charts import slug
+from gradgauge.reports.dashboard.coverage import Coverage
 from gradgauge.reports.dashboard.history import Change
 from gradgauge.reports.dashboard.revisions import Revision
 from gradgauge.reports.markdown import literal
-from gradgauge.results.tables import JOB, PLACE
+from gradgauge.reports.ratios import Ratio
+from gradgauge.results.tables import JOB, PLACE, Tables
 
 _CASE = [*JOB, *PLACE, "flags", "variant"]
+_BROKEN = ["failed", "error"]
 _MOST_IN_MARKDOWN = 20
 
 
 @dataclass(frozen=True)
 class Failure:
-    routine: str
-    device: str
-    dtype: str
-    case: str
-    reason: str
-    machine: str
+    finding: findings.Finding
     since: Revision  # The first of the failures that last until now.
+    name: str  # Of its place on its routine's page.
+
+    @property
+    def case(self) -> Any:
+        return self.finding.example
+
+
+class Standing(NamedTuple):
+    case: Any
+    peer: Any
+    speed: Ratio  # The peer's time over the case's.
+
+    @property
+    def verdict(self) -> str:
+        """A wrong result leads at nothing."""
+        if self.case.status in _BROKEN:
+            return "failed"
+        return {-1: "slower", 1: "faster"}.get(
+            self.speed.side, "noisy" if self.speed.noisy else "level"
+        )
 
 
 @dataclass(frozen=True)
 class Overview:
-    failures: list[Failure]
-    regressions: list[Change]
-    improvements: list[Change]
-    undone: list[Change]
-    standings: list[dict[Any, Any]]
-    unchecked: int  # Cases of subjects.
+    failures: list[Failure]  # Of subjects and peers.
+    failed: int  # Cases of subjects, as in the next.
+    unchecked: int
+    changes: list[Change]  # Of subjects. The newest comes first, and then the largest.
+    standings: list[Standing]
+    coverage: list[Coverage]
+    compared_earlier: bool  # Whether any series has two results.
+
+    @property
+    def regressions(self) -> list[Change]:
+        standing = (c for c in self.changes if c.factor >= 1 and not c.undone)
+        return sorted(standing, key=lambda change: -change.factor)
+
+    @property
+    def improvements(self) -> list[Change]:
+        standing = (c for c in self.changes if c.factor < 1 and not c.undone)
+        return sorted(standing, key=lambda change: change.factor)
+
+    @property
+    def uncompared(self) -> Revision | None:
+        """The newest revision, if it was compared with nothing."""
+        newest = self.coverage[0]
+        return None if newest.compared else newest.newest
 
     @property
     def headline(self) -> str:
-        counts = zip(
-            (len(self.failures), len(self.regressions), len(self.improvements)),
-            ("failed check", "regression", "improvement"),
-            strict=True,
-        )
-        parts = [f"{n or 'no'} {what}{'s' * (n != 1)}" for n, what in counts]
-        parts += [f"{self.unchecked} unchecked case{'s' * (self.unchecked > 1)}"] * bool(
-            self.unchecked
-        )
-        return ", ".join(parts).capitalize() + "."
+        def counted(count: int, what: str) -> str:
+            return f"{count or 'no'} {what}{'s' * (count != 1)}"
+
+        parts = [counted(self.failed, "failed check")]
+        changes = [
+            counted(len(self.regressions), "regression"),
+            counted(len(self.improvements), "improvement"),
+        ]
+        parts += [] if self.uncompared else changes
+        parts += [counted(self.unchecked, "unchecked case")] * bool(self.unchecked)
+        text = ", ".join(parts).capitalize() + "."
+        if self.uncompared:
+            text += f" {self.uncompared.label} was compared with nothing."
+            text += f" Earlier commits show {' and '.join(changes)}." * self.compared_earlier
+        return text
 
 
-def overview(
-    table: pd.DataFrame,
-    latest: pd.DataFrame,
-    cases: pd.DataFrame,
-    changes: list[Change],
-    revisions: list[Revision],
-) -> Overview:
-    ours = sorted((c for c in changes if c.role == "subject"), key=lambda change: -change.factor)
-    return Overview(
-        _failures(table, latest, revisions),
-        [change for change in ours if change.factor > 1 and not change.undone],
-        [change for change in reversed(ours) if change.factor < 1 and not change.undone],
-        [change for change in ours if change.undone],
-        _standings(cases),
-        latest.case_id[(latest.role == "subject") & (latest.status == "unchecked")].nunique(),
-    )
+def failures(table: pd.DataFrame, latest: Tables, revisions: list[Revision]) -> Iterator[Failure]:
+    """One for each cause in each dtype, so that no filter leaves another dtype's figures."""
+    broken = latest.cases[latest.cases.status.isin(_BROKEN)]
+    if not len(broken):
+        return
+    past = table.fillna({"threads": 0}).merge(broken[_CASE].drop_duplicates())
+    wrong = past.status.isin(_BROKEN).groupby([past[name] for name in (*_CASE, "revision")]).any()
+    for place, cases in broken.groupby(["source", "machine", "environment", "dtype"], sort=False):
+        for index, finding in enumerate(findings.findings(latest, cases, known=True)):
+            states = wrong.loc[tuple(getattr(finding.example, name) for name in _CASE)]
+            lasting = states[::-1].cummin()
+            since = lasting.index[lasting].min() if lasting.any() else finding.example.revision
+            yield Failure(finding, revisions[since], slug("finding", unique=(place, index)))
 
 
-def _failures(
-    table: pd.DataFrame, latest: pd.DataFrame, revisions: list[Revision]
-) -> list[Failure]:
-    broken = ("failed", "error")
-    latest = latest.drop_duplicates([*_CASE, "seed", "metric"], keep="last")
-    failing = latest[(latest.role == "subject") & latest.status.isin(broken)].drop_duplicates(_CASE)
-    if not len(failing):
-        return []
-    past = table.merge(failing[[*_CASE, "metric"]], on=[*_CASE, "metric"])
-    past["passed"] = past.revision.where(past.status == "ok")
-    past["passed"] = past.groupby(_CASE, dropna=False).passed.transform("max").fillna(-1)
-    since = past[past.status.isin(broken) & (past.revision > past.passed)]
-    starts = since.groupby(_CASE, dropna=False).revision.min().rename("since").reset_index()
-    return [
-        Failure(
-            row["routine"],
-            row["device"],
-            row["dtype"],
-            _case_label(row),
-            row["reason"],
-            row["machine"],
-            revisions[row["revision"] if math.isnan(row["since"]) else int(row["since"])],
-        )
-        for row in failing.merge(starts, on=_CASE, how="left").to_dict("records")
-    ]
-
-
-def _case_label(row: dict[Any, Any]) -> str:
-    device = row["device"] if row["device"] != "cpu" else ""
-    threads = f"{row['threads']} threads" if pd.notna(row["threads"]) and row["threads"] > 1 else ""
-    return ", ".join(
-        filter(None, (row["workload"], row["dtype"], device, threads, row.get("variant")))
-    )
-
-
-def _standings(cases: pd.DataFrame) -> list[dict[Any, Any]]:
-    """The fastest subject against the fastest peer of the same run."""
-    setting = [*_CASE[:-1], "date"]
-    ours, theirs = (
-        cases[(cases.role == role) & (cases.time > 0)]
-        .sort_values("time")
-        .drop_duplicates(setting)
-        .sort_index()
-        for role in ("subject", "peer")
-    )
-    rows = ours.merge(theirs, on=setting, suffixes=("", "_peer")).to_dict("records")
-    return [
-        row | {"case": _case_label(row | {"variant": ""}), "speed": row["time_peer"] / row["time"]}
-        for row in rows
-    ]
-
-
-def by_routine(standings: list[dict[Any, Any]]) -> dict[tuple[str, str, str], list[dict[Any, Any]]]:
-    found: dict[tuple[str, str, str], list[dict[Any, Any]]] = {}
-    for row in standings:
-        found.setdefault((row["routine"], row["device"], row["machine"]), []).append(row)
-    return {key: sorted(rows, key=lambda row: row["speed"]) for key, rows in found.items()}
+def standings(cases: pd.DataFrame) -> list[Standing]:
+    """Failures and clear losses come first."""
+    rows = {case.Index: case for case in cases[cases.role == "subject"].itertuples()}
+    rivals = summary.against_peers(cases).items()
+    found = [Standing(rows[index], *rival) for index, rival in rivals if index in rows]
+    ranks = {"slower": 0, "failed": 1, "noisy": 3}
+    return sorted(found, key=lambda each: (ranks.get(each.verdict, 2), each.speed.value))
 
 
 def markdown(found: Overview, problems: list[str]) -> str:
     def of_change(change: Change) -> str:
         key, after = change.key, change.after
-        metric = label(key.metric, key.unit)
         text = literal(
-            f"{key.routine} {key.case} {change.variant}: {metric} "
-            f"{change.levels} at {after.label} {after.subject} ({key.machine})"
+            f"{key.routine} {key.case} {key.variant}: {change.words} "
+            f"at {after.label} {after.subject} ({key.machine})"
         )
         confirm = f" Confirm: <code>{literal(change.command)}</code>" if change.command else ""
         return f"**{change.size}** {text}.{confirm}"
 
+    def name(case: Any) -> str:
+        return ", ".join(
+            filter(None, (f"{case.routine} {summary.setting_label(case)}", case.variant))
+        )
+
+    def of_standing(standing: Standing) -> str:
+        case, peer, speed = standing
+        interval = speed.interval or "no interval"
+        return literal(f"{name(case)} on {case.machine}: {speed} ({interval}) of {peer.variant}")
+
     sections = {
         "Files left out": [literal(problem) for problem in problems],
+        "What was compared": [literal(str(line)) for line in found.coverage],
         "Failed checks": [
-            literal(f"{each.routine} {each.case}, since {each.since.label}: {each.reason}")
+            literal(f"{name(each.case)}, since {each.since.label}: {each.case.reason}")
             for each in found.failures
+            if each.case.role == "subject" and not each.case.known
         ],
         "Regressions": [of_change(change) for change in found.regressions],
         "Improvements": [of_change(change) for change in found.improvements],
-        "Speed against the fastest peer": [
-            literal(f"{routine} on {device}, {machine}:")
-            + " "
-            + " to ".join(dict.fromkeys(figures.times(rows[end]["speed"]) for end in (0, -1)))
-            for (routine, device, machine), rows in by_routine(found.standings).items()
-        ],
+        "Speed against the fastest peer, losses first": list(map(of_standing, found.standings)),
     }
     lines = ["## gradgauge report", "", found.headline]
     for title, items in sections.items():

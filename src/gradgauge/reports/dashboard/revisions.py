@@ -2,13 +2,18 @@
 
 import bisect
 import itertools
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
 from gradgauge.git import GitError, git
+from gradgauge.results.tables import JOB, PLACE
+
+_WIDEST_USUAL = 0.25  # An interval, as a share of its time.
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,8 @@ class Revision:
     commit: str
     dirty: bool
     subject: str
+    number: int = -1  # Its place among the revisions.
+    link: str = ""  # To its page at the remote.
 
     @property
     def label(self) -> str:
@@ -28,7 +35,7 @@ def in_order(table: pd.DataFrame, folders: Iterable[Path]) -> tuple[pd.DataFrame
     dates = pd.to_datetime(origins.date, utc=True, errors="coerce", format="ISO8601")
     origins["moment"] = [0.0 if pd.isna(date) else date.timestamp() for date in dates]
     origins = origins.sort_values("moment", kind="stable")
-    log = _log(set(origins.commit), folders)
+    log, remote = _log(set(origins.commit), folders)
     ranks = {commit: rank for rank, commit in enumerate(log)}
     latest_so_far = list(itertools.accumulate((moment for moment, _ in log.values()), max))
 
@@ -44,7 +51,12 @@ def in_order(table: pd.DataFrame, folders: Iterable[Path]) -> tuple[pd.DataFrame
             places.append((bisect.bisect(latest_so_far, seen) - 1, seen + 1, commit, dirty, own))
     numbers = {place: number for number, place in enumerate(sorted(set(places)))}
     origins["revision"] = [numbers[place] for place in places]
-    revisions = [Revision(c, dirty, log.get(c, (0, ""))[1]) for _, _, c, dirty, _ in numbers]
+    revisions = [
+        Revision(
+            c, dirty, log.get(c, (0, ""))[1], number, f"{remote}{c}" * bool(remote and c in log)
+        )
+        for (_, _, c, dirty, _), number in numbers.items()
+    ]
     ordered = table.merge(origins, on=["commit", "dirty", "date"])
     ordered = ordered.sort_values(["revision", "moment"], kind="stable", ignore_index=True)
     return ordered.drop(columns="moment"), revisions
@@ -56,20 +68,49 @@ def at_latest(table: pd.DataFrame) -> pd.DataFrame:
     return table[(table.commit == last.commit) & (table.dirty == last.dirty)]
 
 
-def _log(commits: set[str], folders: Iterable[Path]) -> dict[str, tuple[float, str]]:
-    """Time and subject of the commits, oldest first, from the repository that knows most."""
+def without_noisy_repeats(table: pd.DataFrame) -> tuple[pd.DataFrame, int]:
+    """A later run of a commit replaces an earlier one, unless its times are far less certain.
+
+    It also gives the number of cases that were set aside.
+    """
+    setting = [*JOB, *PLACE, "flags", "commit", "dirty"]
+    times = table[table.metric == "time"]
+    if times.groupby(["source", "machine", "commit"]).date.nunique().le(1).all():
+        return table, 0
+    widths = times.assign(width=(times.high - times.low) / times.value)
+    runs = widths.groupby([*setting, "date"], dropna=False, sort=False).width.max()
+    best = runs.groupby(setting, dropna=False).transform("min")
+    noisy = runs[runs > (2 * best).clip(lower=_WIDEST_USUAL)].reset_index()
+    marked = table.merge(noisy, how="left", on=[*setting, "date"]).width.notna().to_numpy()
+    marked = marked & ~table.status.isin(["failed", "error"]).to_numpy()
+    return table[~marked], table.case_id[marked].nunique()
+
+
+def _log(commits: set[str], folders: Iterable[Path]) -> tuple[dict[str, tuple[float, str]], str]:
+    """Each commit's time and subject, oldest first, from the repository that knows most."""
     best: dict[str, tuple[float, str]] = {}
-    tops = set()
+    tops, remote = set(), ""
     for folder in folders:
-        try:
+        with suppress(GitError):
             if (top := git(folder, "rev-parse", "--show-toplevel")) in tops:
                 continue
             tops.add(top)
             options = ("--all", "--reflog", "--topo-order", "--reverse", "--no-show-signature")
             text = git(folder, "log", *options, "-z", "--format=%H %ct %s")
-        except GitError:
-            continue
-        entries = (entry.split(" ", 2) for entry in text.split("\0") if entry[:40] in commits)
-        known = {commit: (float(moment), subject) for commit, moment, subject in entries}
-        best = max(best, known, key=len)
-    return best
+            entries = (entry.split(" ", 2) for entry in text.split("\0") if entry[:40] in commits)
+            known = {commit: (float(moment), subject) for commit, moment, subject in entries}
+            if len(known) > len(best):
+                best, remote = known, ""
+                remote = commit_pages(git(folder, "ls-remote", "--get-url"))
+    return best, remote
+
+
+def commit_pages(remote: str) -> str:
+    """The start of a commit's web address, without any user name or token. A path gives none."""
+    web = r"(https?)://(?:[^/]*@)?([\w.:-]+)/"
+    ssh = r"(?:(?:ssh|git)://(?:[^/]*@)?([\w.-]+)(?::\d+)?/|(?:[^/:]*@)?([\w-]+\.[\w.-]+):)"
+    if not (found := re.fullmatch(rf"(?:{web}|{ssh})([\w./~-]+?)(?:\.git)?/?", remote)):
+        return ""
+    scheme, *hosts, path = found.groups()
+    host = next(filter(None, hosts))
+    return f"{scheme or 'https'}://{host}/{path}/commit{'s' * ('bitbucket' in host)}/"

@@ -1,20 +1,106 @@
-"""From stored results to the site's files."""
+"""From results to pages: as a site with a file for each, or as one run's single file."""
 
+from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 from urllib.parse import quote
+
+import jinja2
+from markupsafe import Markup
 
 from gradgauge.declarations.project import Project
 from gradgauge.files import relative_name
 from gradgauge.metrics import figures
-from gradgauge.metrics.definitions import label
-from gradgauge.reports.dashboard import charts, overview
+from gradgauge.reports import (
+    audit,
+    device_comparison,
+    findings,
+    ratios,
+    summary,
+)
+from gradgauge.reports import overview as library
+from gradgauge.reports.dashboard import charts, overview, scales
+from gradgauge.reports.dashboard.coverage import coverage
 from gradgauge.reports.dashboard.folder import SiteFolder
-from gradgauge.reports.dashboard.history import Change, histories
-from gradgauge.reports.dashboard.revisions import at_latest, in_order
-from gradgauge.reports.device_comparison import compare_devices
-from gradgauge.reports.files import templates
-from gradgauge.reports.style import chart_style, colour
+from gradgauge.reports.dashboard.history import histories
+from gradgauge.reports.dashboard.revisions import at_latest, in_order, without_noisy_repeats
+from gradgauge.reports.dashboard.snapshot_charts import worded_error
+from gradgauge.reports.style import chart_style, colours
+from gradgauge.results.store import Run
 from gradgauge.results.tables import Tables
+
+_UNTIMED = ["verify", "audit", "compare"]
+
+
+class Page(NamedTuple):
+    name: str
+    title: str
+    routine: str
+    body: Markup
+
+
+class Report:
+    """All that the pages show. Only a site, which has a `folder`, has a history."""
+
+    def __init__(
+        self, tables: Tables, project: Project, near: list[Path], folder: SiteFolder | None = None
+    ) -> None:
+        """`near` are the folders in which to look for the git repository."""
+        whole, self.revisions = in_order(tables.metrics, near)
+        table, self.set_aside = without_noisy_repeats(whole)
+        newest = at_latest(table)
+        self.latest = tables.where(newest[newest.source != "compare"])
+        cases = self.latest.cases
+        skipped = (cases.source == "asv") & (cases.status == "unavailable")
+        timed = cases[~cases.source.isin(_UNTIMED) & ~skipped]
+        self.timed = timed.sort_values("revision", ascending=False, kind="stable")
+        self.verified, self.audited = (
+            self.latest.where(newest[newest.source == source]) for source in ("verify", "audit")
+        )
+        self.is_a_library = bool(len(self.verified.cases)) and library.is_a_library(
+            self.verified.cases
+        )
+        self.comparisons = device_comparison.compare_devices(self.latest)
+        self.places = table[["source", "machine", "device", "environment"]].drop_duplicates()
+        self.choices = {
+            name: sorted(filter(None, table[name].unique()))
+            for name in ("routine", "variant", "device", "dtype")
+        }
+        self.colours = {
+            str(name): colours(own)
+            for name, own in table.groupby("routine").variant.unique().items()
+        }
+        self.histories = histories(table, self.revisions, project) if folder else []
+        with chart_style():
+            gallery = charts.Gallery(folder, self.colours)
+            self.history_charts = {h.key: gallery.add_history(h) for h in self.histories if h.moves}
+            gallery.add_snapshots(self.timed)
+            gallery.add_curves(self.verified, drift=not self.is_a_library)
+            gallery.add_audits(self.audited.cases)
+        self.charts = gallery.charts
+        subjects = cases[(cases.role == "subject") & (cases.known == "")]
+        changes = (c for history in self.histories for c in history.changes if c.role == "subject")
+        self.overview = overview.Overview(
+            list(overview.failures(table, self.latest, self.revisions)),
+            int(subjects.status.isin(["failed", "error"]).sum()),
+            int((subjects.status == "unchecked").sum()),
+            sorted(changes, key=lambda change: (-change.after.number, -change.factor)),
+            overview.standings(self.timed),
+            coverage(table, self.histories, self.revisions),
+            any(len(history.measured) > 1 for history in self.histories),
+        )
+
+    def pages(self, shared: dict[str, Any]) -> Iterator[Page]:
+        def body(template: str, **own: Any) -> Markup:
+            return Markup(_templates().get_template(template).render(shared | own))
+
+        yield Page("index", "Overview", "", body("overview.html"))
+        yield Page("devices", "Devices and machines", "", body("devices.html"))
+        for routine in self.choices["routine"]:
+            yield Page(
+                charts.slug(routine), routine, routine, body("routine.html", routine=routine)
+            )
 
 
 def build_site(
@@ -25,68 +111,47 @@ def build_site(
     near: list[Path],
     asv_site: Path | None,
 ) -> overview.Overview:
-    """`near` are the folders in which to look for the git repository."""
-    table, revisions = in_order(tables.metrics, near)
-    latest = at_latest(table)
-    cases = tables.where(latest[latest.source != "verify"]).cases
-    comparisons = compare_devices(tables.where(latest))
-    changes: list[Change] = []
-    with chart_style():
-        gallery = charts.Gallery(folder)
-        for history in histories(table, revisions, project):
-            gallery.add_history(history)
-            changes += history.changes
-        gallery.add_snapshots(cases)
-        gallery.add_verifications(tables.where(latest))
-        comparison_charts = {
-            comparison: gallery.add_comparison(comparison) for comparison in comparisons
-        }
-    summary = overview.overview(table, latest, cases, changes, revisions)
-
-    environment = templates()
-    choices = {
-        name: sorted(filter(None, table[name].unique())) for name in ("routine", "device", "dtype")
+    report = Report(tables, project, near, folder)
+    link = asv_site and quote(Path(relative_name(asv_site, folder.path), "index.html").as_posix())
+    shared = {"report": report, "run": None, "problems": problems, "asv_site": link, "doubt": ""}
+    shared |= {
+        "out": Path("reports"),
+        "address": lambda page, find="": f"{page}.html#find={find}".removesuffix("find="),
     }
-    environment.filters["times"] = figures.times
-    environment.globals.update(
-        choices=choices,
-        pages={routine: f"{charts.slug(routine)}.html" for routine in choices["routine"]},
-        asv_site=asv_site
-        and quote(Path(relative_name(asv_site, folder.path), "index.html").as_posix()),
-        history_name=charts.history_name,
-        label=label,
-        colour=colour,
-    )
-
-    def write(name: str, template: str, **content: object) -> None:
-        folder.write(name, environment.get_template(f"dashboard/{template}.html").render(**content))
-
-    for routine in choices["routine"]:
-        write(
-            f"{charts.slug(routine)}.html",
-            "routine",
-            routine=routine,
-            sections=charts.SECTIONS,
-            charts=[chart for chart in gallery.charts if chart.routine == routine],
-            changes=[change for change in changes if change.key.routine == routine],
-            cases=cases[cases.routine == routine].to_dict("records"),
-        )
-    places = table[["source", "machine", "device", "environment"]].drop_duplicates()
-    write(
-        "devices.html",
-        "devices",
-        comparisons=comparisons,
-        charts=comparison_charts,
-        places=places,
-    )
-    write(
-        "index.html",
-        "overview",
-        overview=summary,
-        standings=overview.by_routine(summary.standings),
-        problems=problems,
-        revisions=revisions,
-    )
-    folder.write("summary.md", overview.markdown(summary, problems))
+    for page in report.pages(shared):
+        folder.write(f"{page.name}.html", _file([page], shared))
+    folder.write("summary.md", overview.markdown(report.overview, problems))
     folder.remove_outdated()
-    return summary
+    return report.overview
+
+
+def single_file(run: Run, tables: Tables, out: Path, doubt: str) -> str:
+    """The same pages with one run in them, as a file that can be passed on by itself."""
+    report = Report(tables, Project(Path()), [Path()])
+    shared = {"report": report, "run": run, "problems": [], "asv_site": None, "doubt": doubt}
+    shared |= {
+        "out": out,
+        "address": lambda page, find="": f"#page={page}&find={find}".removesuffix("&find="),
+    }
+    return _file(list(report.pages(shared)), shared)
+
+
+def _file(pages: list[Page], shared: dict[str, Any]) -> str:
+    return _templates().get_template("layout.html").render(shared, pages=pages)
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("gradgauge.reports"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(
+        audit=audit, charts=charts, device_comparison=device_comparison, figures=figures,
+        findings=findings, library=library, ratios=ratios, scales=scales, summary=summary,
+        worded_error=worded_error,
+    )  # fmt: skip
+    return environment

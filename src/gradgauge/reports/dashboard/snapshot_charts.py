@@ -3,102 +3,123 @@
 import itertools
 from typing import Any
 
+import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator, PercentFormatter
 
 from gradgauge.accuracy.checks import WORST
 from gradgauge.metrics import figures
-from gradgauge.reports.style import colour, to_svg
+from gradgauge.reports import findings
+from gradgauge.reports.dashboard.plots import Canvas, Plot
+from gradgauge.reports.dashboard.scales import share
+from gradgauge.reports.ratios import spread
 
-_SIZE = (4.8, 3.0)
+Colours = dict[str, str]
+PHASES = {"forward": "#0057B8", "backward": "#E68A00", "optimizer": "#7B2D8E"}
+_ERROR = "{:.0e}".format
 _MARKERS = "osD^vP*<>"
 
 
-def speed_against_error(cases: pd.DataFrame) -> str:
-    figure, axes = _start()
-    errors = cases.error[(cases.error > 0) & (cases.error < WORST)]
-    exact, unbounded = (errors.min() / 30, errors.max() * 30) if len(errors) else (1e-9, 1.0)
+def speed_against_error(canvas: Canvas, cases: pd.DataFrame, colours: Colours) -> Plot:
+    axes = canvas.start("time for one call", "relative error")
+    errors = _error_axis(canvas, cases.error)
     markers = dict(zip(cases.workload.unique(), itertools.cycle(_MARKERS)))
-    for case in cases.to_dict("records"):
-        error = min(max(case["error"], exact), unbounded)
-        style: dict[str, Any] = {
-            "color": colour(case["variant"]),
-            "mfc": "white" if case["status"] != "ok" else None,
-        }
+    for case, error in zip(cases.to_dict("records"), errors, strict=True):
+        variant, fill = case["variant"], "white" if case["status"] != "ok" else None
+        style = {"color": colours[variant], "mfc": fill, **canvas.of_variant(variant)}
         axes.plot(case["time"], error, markers[case["workload"]], ms=6, **style)
-    _log_axis(axes, "x", cases.time, figures.seconds, "time for one call")
-    _log_axis(axes, "y", pd.Series([exact, unbounded]), "{:.0e}".format, "relative error")
-    ticks = [tick for tick in axes.get_yticks() if 5 * exact < tick < unbounded / 5]
-    ends = {exact: "0"} if (cases.error == 0).any() else {}
-    ends |= {unbounded: "unbounded"} if (cases.error >= WORST).any() else {}
-    axes.set_yticks([*ticks, *ends], [*map("{:.0e}".format, ticks), *ends.values()])
-    handles = [Line2D([], [], color="grey", marker=m, ls="", label=w) for w, m in markers.items()]
-    figure.legend(handles=handles, loc="outside upper center", ncols=3, frameon=False, fontsize=8)
-    return to_svg(figure)
-
-
-def scaling(cases: pd.DataFrame) -> str:
-    figure, axes = _start()
-    for variant, rows in cases.sort_values("elements").groupby("variant", sort=False):
-        sizes, shade = rows.elements.astype(float), colour(str(variant))
-        axes.plot(sizes, rows.time, "o-", color=shade, ms=4)
-        axes.vlines(sizes, rows.low, rows.high, color=shade)
-    _log_axis(axes, "x", cases.elements.astype(float), "{:.0e}".format, "elements of input")
-    _log_axis(axes, "y", cases.time, figures.seconds, "time for one call")
-    return to_svg(figure)
-
-
-def bandwidth_shares(cases: pd.DataFrame) -> str:
-    workloads, variants = list(cases.workload.unique()), list(cases.variant.unique())
-    figure, axes = _start(height=0.9 + len(workloads) * (0.15 + 0.1 * len(variants)))
-    width = 0.8 / len(variants)
-    for case in cases.to_dict("records"):
-        place = (
-            workloads.index(case["workload"])
-            - 0.4
-            + width * (variants.index(case["variant"]) + 0.5)
+        canvas.explain(
+            [case["time"]],
+            [error],
+            [f"{_timed(case)}, error {worded_error(case)}"],
+            variant,
+            case["revision"],
         )
-        axes.barh(place, case["bandwidth_share"], width, color=colour(case["variant"]))
-    axes.axvline(1, color="black", lw=1)
-    axes.set_yticks(range(len(workloads)), workloads)
-    axes.invert_yaxis()
-    axes.grid(False, axis="y")
-    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    axes.set_xlabel("share of streaming bandwidth")
-    return to_svg(figure)
+    canvas.scale("x", cases.time, figures.seconds, least=0.1)
+    return canvas.finish()
 
 
-def speed_ratios(rows: pd.DataFrame) -> str:
-    """Of a device comparison's rows."""
-    figure, axes = _start(height=0.8 + 0.19 * len(rows))
-    places, shades = range(len(rows)), [colour(variant) for variant in rows.variant_b]
-    axes.hlines(places, rows.low_a / rows.high_b, rows.high_a / rows.low_b, colors=shades)
-    axes.scatter(rows.speed, places, s=20, c=shades)
-    axes.axvline(1, color="black", lw=1)
-    names = (f"{row.routine} {row.workload} {row.dtype}"[-40:] for row in rows.itertuples())
-    axes.set_yticks(places, list(names), size=7)
-    axes.set_ylim(len(rows) - 0.5, -0.5)
-    _log_axis(
-        axes, "x", pd.Series([1, *rows.speed]), "{:g}x".format, "first's time / second's", base=2
+def scaling(canvas: Canvas, cases: pd.DataFrame, colours: Colours) -> Plot:
+    axes = canvas.start("elements of input", "time for one call")
+    for name, rows in cases.sort_values("elements").groupby("variant", sort=False):
+        variant, sizes = str(name), rows.elements.astype(float)
+        axes.plot(
+            sizes, rows.time, "o-", color=colours[variant], ms=4, **canvas.of_variant(variant)
+        )
+        axes.vlines(
+            sizes, rows.low, rows.high, colors=colours[variant], **canvas.of_variant(variant)
+        )
+        texts = [
+            f"{_timed(case)}, {case['elements']:,} elements" for case in rows.to_dict("records")
+        ]
+        canvas.explain(sizes, rows.time, texts, variant, rows.revision.to_numpy())
+    canvas.scale("x", cases.elements.astype(float), "{:.2g}".format)
+    canvas.scale("y", cases.time, figures.seconds, least=0.1)
+    return canvas.finish()
+
+
+def curves(canvas: Canvas, runs: pd.DataFrame, colours: Colours, label: str) -> Plot:
+    """An optimizer's drift or its losses. A curve that starts again at step 0 is another seed's."""
+    axes, drawn = canvas.start("step", label), []
+    for run in runs.to_dict("records"):
+        variant, points = run["variant"], np.array(run["curve"], float).reshape(-1, 2)
+        points[(points[:, 1] >= WORST) | (points[:, 1] <= 0), 1] = np.nan
+        style: dict[str, Any] = {"color": colours[variant], "alpha": 0.8, "lw": 1}
+        for part in np.split(points, np.flatnonzero(points[:, 0] == 0)[1:]):
+            axes.plot(*part.T, ".-", ms=3, **style, **canvas.of_variant(variant))
+        if run["first_not_finite"] > 0:
+            axes.axvline(run["first_not_finite"], ls=":", **style, **canvas.of_variant(variant))
+        texts = [f"{variant}, step {step:,.0f}: {value:.3g}" for step, value in points]
+        canvas.explain(*points.T, texts, variant)
+        drawn.append(points)
+    steps, values = np.concatenate(drawn).T
+    canvas.scale("x", steps, "{:,.0f}".format)
+    canvas.scale("y", values, "{:.2g}".format)
+    return canvas.finish()
+
+
+def along_the_step(canvas: Canvas, cases: pd.DataFrame) -> Plot:
+    """Of an audit: each case at the place of its worst call."""
+    axes = canvas.start("operations, in the order of the step", "relative error")
+    cases = cases.assign(
+        height=_error_axis(canvas, cases.error), place=cases.position.astype(float)
     )
-    return to_svg(figure)
+    for (phase, failed), rows in cases.groupby(["phase", cases.status == "failed"]):
+        style: dict[str, Any] = (
+            {"marker": "X", "ms": 9, "mec": "black", "zorder": 3}
+            if failed
+            else {"marker": "o", "ms": 2.5}
+        )
+        axes.plot(rows.place, rows.height, ls="", color=PHASES[str(phase)], **style)
+        texts = [
+            f"{case.routine}, {phase}, {findings.site(case)}: {worded_error(case._asdict())}"  # type: ignore[operator]
+            for case in rows.itertuples()
+        ]
+        canvas.explain(rows.place, rows.height, texts, "")
+    canvas.scale("x", [0, max(cases.place.max(), 4)], "{:,.0f}".format)
+    return canvas.finish()
 
 
-def _start(height: float = _SIZE[1]) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(_SIZE[0], height), layout="constrained")
-    return figure, figure.add_subplot()
+def worded_error(case: dict[Any, Any]) -> str:
+    """With the share of its bound. asv stores the larger of an error and its noise floor."""
+    text, used = figures.error(case["error"]), share(case["bound_used"])
+    if case["source"] == "asv" and 0 < case["error"] < WORST:
+        return f"≤ {text}"
+    return f"{text} ({used}{' of' * used.endswith('%')} its bound)" if text and used else text
 
 
-def _log_axis(axes: Axes, name: str, values: Any, wording: Any, label: str, base: int = 10) -> None:
-    margin = base**0.5
-    limits = values.min() / margin, values.max() * margin
-    getattr(axes, f"set_{name}scale")("log")
-    axes.set(**{f"{name}lim": limits, f"{name}label": label})
-    axis = getattr(axes, f"{name}axis")
-    narrow = base == 10 and limits[1] < 100 * limits[0]
-    axis.set_major_locator(LogLocator(base, subs=(1, 3) if narrow else (1,), numticks=6))
-    axis.set_minor_locator(NullLocator())
-    axis.set_major_formatter(FuncFormatter(lambda value, _: wording(value)))
+def _timed(case: dict[Any, Any]) -> str:
+    time = f"{figures.seconds(case['time'])} {spread(case['time'], case['low'], case['high'])}"
+    return f"{case['variant']}, {case['workload']}: {time.strip()}"
+
+
+def _error_axis(canvas: Canvas, errors: "pd.Series[float]") -> "pd.Series[float]":
+    """A log axis has no place for 0 or for an unbounded error, so they get its two ends."""
+    usual = errors[(errors > 0) & (errors < WORST)]
+    exact, unbounded = (usual.min() / 30, usual.max() * 30) if len(usual) else (1e-9, 1.0)
+    canvas.scale("y", [exact, unbounded], _ERROR)
+    ticks = [tick for tick in canvas.axes.get_yticks() if 3 * exact < tick < unbounded / 3]
+    ticks = ticks if len(ticks) > 1 else [exact * 6, unbounded / 6]
+    ends = {exact: "0"} if (errors == 0).any() else {}
+    ends |= {unbounded: "∞"} if (errors >= WORST).any() else {}
+    canvas.axes.set_yticks([*ticks, *ends], [*map(_ERROR, ticks), *ends.values()])
+    return errors.clip(exact, unbounded)

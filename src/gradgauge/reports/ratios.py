@@ -1,0 +1,46 @@
+"""The ratio of two measured times, and how much of it can be said."""
+
+import math
+from typing import Any, NamedTuple
+
+from gradgauge.metrics import figures
+
+# An interval whose ends are further apart than this gives no figure.
+WIDEST = 2.0
+NOISY = "too noisy"
+
+
+class Ratio(NamedTuple):
+    value: float
+    low: float = math.nan
+    high: float = math.nan
+
+    @classmethod
+    def of(cls, above: Any, below: Any) -> "Ratio":
+        """Each is a time with the two ends of its interval."""
+        (time, low, high), (other, other_low, other_high) = above, below
+        return cls(time / other, low / other_high, high / max(other_low, 1e-12))
+
+    @property
+    def noisy(self) -> bool:
+        return self.high > WIDEST * self.low
+
+    @property
+    def side(self) -> int:
+        """1 if it is clearly above 1, and -1 if it is clearly below."""
+        low, high = (self.value if math.isnan(end) else end for end in self[1:])
+        return (low > 1) - (high < 1)
+
+    @property
+    def interval(self) -> str:
+        return "" if math.isnan(self.low) else " to ".join(map(figures.times, self[1:]))
+
+    def inverse(self) -> "Ratio":
+        return Ratio(1 / self.value, 1 / self.high, 1 / max(self.low, 1e-12))
+
+    def __str__(self) -> str:
+        return NOISY if self.noisy else "" if math.isnan(self.value) else figures.times(self.value)
+
+
+def spread(time: float, low: float, high: float) -> str:
+    return "" if math.isnan(low + high) else f"±{max(high - time, time - low) / time:,.0%}"

@@ -1,0 +1,112 @@
+"""A real history of 20 commits, some beside busy processes, and a planted 10% step in it.
+
+At each commit a fresh process times each subject twice, as it is and held up by 10%, in the same
+rounds as its baseline. A history with a step takes the second from some commit on.
+"""
+
+import json
+import random
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gradgauge.cases import Group, Setting
+from gradgauge.declarations.suite import load_suite
+from gradgauge.engine import evaluate
+from gradgauge.integrations.asv import baseline_of
+from gradgauge.metrics import timing
+from gradgauge.reports.dashboard.steps import noisy_steps
+from studies.gate_rates import busy_processes
+
+_COMMITS, _BUSY_COMMITS, _STEP, _NEAR = 20, 7, 1.1, 2
+_PLACES = range(5, 16)
+_WORKLOADS = {
+    "entropy": "256x1000",
+    "topk_loss": "256x1000_k5",
+    "conjugate_gradient": "2000x50",
+    "sever": "2000x50",
+    "grda": "1000x256",
+}
+_SUBJECTS = ("fused", "portable")
+Samples = dict[str, dict[str, list[float]]]  # By routine and variant.
+
+
+def held_up(run: Callable[[], object]) -> Callable[[], None]:
+    def slower() -> None:
+        start = time.perf_counter()
+        run()
+        end = start + _STEP * (time.perf_counter() - start)
+        while time.perf_counter() < end:
+            pass
+
+    return slower
+
+
+def schedule(timers: Mapping[str, timing.Timer], guard: timing.Guard) -> None:
+    for timer in (timer for name, timer in timers.items() if name.endswith("_slowed")):
+        timer.call = replace(timer.call, run=held_up(timer.call.run))
+    # Five variants share the time that asv gives to two.
+    replace(timing.PAIRED, seconds=0.4 * timing.PAIRED.seconds)(timers, guard)
+
+
+def one_commit() -> Samples:
+    routines, samples = load_suite(Path("benchmarks")).routines, Samples()
+    for name, workload in _WORKLOADS.items():
+        routine = routines[name]
+        baseline = baseline_of(routine, routine.workload(workload))
+        assert baseline is not None
+        variants = [replace(baseline, name="baseline"), *map(routine.variant, _SUBJECTS)]
+        variants += [replace(each, name=f"{each.name}_slowed") for each in variants[1:]]
+        group = Group(Setting(name, workload, "float32", "cpu", 1), tuple(v.name for v in variants))
+        results = evaluate(replace(routine, variants=variants), group, ["time"], schedule=schedule)
+        samples[name] = {r.variant: r.metrics["time"].samples or [] for r in results}
+    return samples
+
+
+def record() -> list[Samples]:
+    busy, history = random.Random(0).sample(range(_COMMITS), _BUSY_COMMITS), []
+    for commit in range(_COMMITS):
+        with busy_processes(2 * (commit in busy)):
+            command = [sys.executable, "-m", "studies.real_history", "--one"]
+            history.append(json.loads(subprocess.check_output(command)))
+    return history
+
+
+def report(history: list[Samples]) -> None:
+    figures: dict[str, Callable[[Any, str], float]] = {
+        "time": lambda own, name: statistics.median(own[name]),
+        "relative time": lambda own, name: statistics.median(
+            timing.paired_ratios(own[name], own["baseline"])
+        ),
+    }
+    series = [(routine, subject) for routine in _WORKLOADS for subject in _SUBJECTS]
+    for title, figure in figures.items():
+        alarms, found, spreads = 0, 0, []
+        for routine, subject in series:
+            plain, slowed = (
+                [figure(commit[routine], name) for commit in history]
+                for name in (subject, f"{subject}_slowed")
+            )
+            alarms += bool(noisy_steps(plain)) + bool(noisy_steps(slowed))
+            spreads.append(max(plain) / min(plain) - 1)
+            for place in _PLACES:
+                steps = noisy_steps(plain[:place] + slowed[place:])
+                found += any(abs(s.first - place) <= _NEAR and s.after > s.before for s in steps)
+        print(
+            f"{title}: a 10% step is found in {found} of {len(series) * len(_PLACES)} histories,",
+            f"with a false alarm in {alarms} of {2 * len(series)} without one.",
+            f"The median spread is {statistics.median(spreads):.0%}.",
+        )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["--one"]:
+        print(json.dumps(one_commit()))
+    else:
+        (kept := Path("reports/real_history.json")).write_text(json.dumps(record()))
+        report(json.loads(kept.read_text()))
