@@ -21,6 +21,7 @@ _REQUIREMENTS = json.loads(Path("asv.conf.json").read_text())["matrix"]["req"]
 PINS = [f"{name}=={version}" for name, version in _REQUIREMENTS.items() if version]
 # In the order of tests/conftest.py, which starts with the slowest files.
 _BY_FILE = ("--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder")
+_INTERPRETER = {"TRITON_INTERPRET": "1"}
 _HISTORY_BRANCH = "asv-history"
 
 
@@ -99,6 +100,31 @@ def npu(session: nox.Session) -> None:
     pip(session, *PINS, "mindstudio-probe==26.2.0")
     session.run("pytest", "tests/devices/test_real_wheel.py", "tests/devices/test_msprobe.py")
     session.run("gradgauge", "verify", "--device=npu-standin", "--variant=portable")
+
+
+@nox.session
+def triton(session: nox.Session) -> None:
+    """Compile the Triton kernels, and verify them under the interpreter. It needs no card."""
+    install(session, "test")
+    pip(session, "--no-deps", "triton==3.7.1")
+    session.run("python", "-m", "studies.triton_compilation")
+    session.run("pytest", "tests/interpreted", env=_INTERPRETER)
+    session.run("gradgauge", "verify", "--variant=triton", *session.posargs, env=_INTERPRETER)
+
+
+@nox.session
+def triton_ascend(session: nox.Session) -> None:
+    """Test the Triton kernels under triton-ascend's interpreter. It needs no card."""
+    pip(
+        session,
+        f"torch=={_REQUIREMENTS['torch']}",
+        "numpy==1.26.*",
+        "pybind11",
+        "--editable",
+        ".[test]",
+    )
+    pip(session, "--no-deps", "triton-ascend==3.2.0")
+    session.run("pytest", "tests/interpreted/test_interpreted.py", env=_INTERPRETER)
 
 
 @nox.session

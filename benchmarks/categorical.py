@@ -64,7 +64,9 @@ def call_method(
 def variants(method: str, peer: Callable[..., Tensor], **options: Any) -> list[Variant]:
     adapter = partial(call_method, method, options)
     return [
-        *ours_and_published("CategoricalPd", "drawing", adapter=adapter),
+        *ours_and_published(
+            "CategoricalPd", "drawing", adapter=adapter, triton=method in ("entropy", "neglogp")
+        ),
         Variant("torch", peer),
     ]
 

@@ -95,7 +95,7 @@ grda = OptimizerRoutine(
         slow_growth={"mu": 0.1},
     ),
     variants=[
-        *ours_and_published("GRDA", "grda"),
+        *ours_and_published("GRDA", "grda", triton=True),
         compiled_optimizer(plain_update, "resnet50"),
         Variant("torch_sgd", sgd, role="reference"),
     ],

@@ -87,7 +87,7 @@ rmsprop = OptimizerRoutine(
     ),
     variants=[
         *ours_and_published(
-            "FusedRMSprop", "rmsprop", unpublished_options=("maximize", *ONLY_OURS)
+            "FusedRMSprop", "rmsprop", unpublished_options=("maximize", *ONLY_OURS), triton=True
         ),
         Variant("torch", torch.optim.RMSprop, {"foreach": False}, unsupported_options=ONLY_OURS),
         Variant(

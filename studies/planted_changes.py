@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,7 +52,7 @@ class Repository:
 
 
 @contextmanager
-def planted_repository() -> Iterator[Repository]:
+def planted_repository(time_factors: Mapping[str, float] = _TIME_FACTORS) -> Iterator[Repository]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         for name in ("src", "impl", "benchmarks"):
@@ -64,7 +64,7 @@ def planted_repository() -> Iterator[Repository]:
         git(folder, "init", "--quiet")
         entry = folder / "impl/gradgauge_impl/__init__.py"
         source, commits = entry.read_text(), {}
-        for change, factor in _TIME_FACTORS.items():
+        for change, factor in time_factors.items():
             entry.write_text(source + _WRAPPER.format(time_factor=factor))
             git(folder, "add", "--all")
             identity = ("-c", "user.name=study", "-c", "user.email=study@example.invalid")

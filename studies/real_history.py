@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,15 @@ from gradgauge.declarations.suite import load_suite
 from gradgauge.engine import evaluate
 from gradgauge.integrations.asv import baseline_of
 from gradgauge.metrics import timing
+from gradgauge.reports.dashboard.history import histories
+from gradgauge.reports.dashboard.revisions import in_order
 from gradgauge.reports.dashboard.steps import noisy_steps
+from gradgauge.results.loading import collect
 from studies.gate_rates import busy_processes
+from studies.planted_changes import planted_repository
 
-_COMMITS, _BUSY_COMMITS, _STEP, _NEAR = 20, 7, 1.1, 2
+_COMMITS, _STEP, _NEAR = 20, 1.1, 2
+_BUSY = random.Random(0).sample(range(_COMMITS), 7)
 _PLACES = range(5, 16)
 _WORKLOADS = {
     "entropy": "256x1000",
@@ -69,9 +75,9 @@ def one_commit() -> Samples:
 
 
 def record() -> list[Samples]:
-    busy, history = random.Random(0).sample(range(_COMMITS), _BUSY_COMMITS), []
+    history = []
     for commit in range(_COMMITS):
-        with busy_processes(2 * (commit in busy)):
+        with busy_processes(2 * (commit in _BUSY)):
             command = [sys.executable, "-m", "studies.real_history", "--one"]
             history.append(json.loads(subprocess.check_output(command)))
     return history
@@ -104,9 +110,30 @@ def report(history: list[Samples]) -> None:
         )
 
 
+def through_the_gate() -> None:
+    """Every other commit is 10% slower than its parent. The dashboard reads the comparisons."""
+    factors = {f"commit {n}": _STEP ** (n // 2) for n in range(_COMMITS + 1)}
+    with planted_repository(factors) as repository:
+        commits, folder = list(repository.commits.values()), repository.folder
+        chosen = "--routine=mode", "--workload=256x1000", "--variant=fused,portable", "--budget=15"
+        for index, pair in enumerate(pairwise(commits)):
+            command = sys.executable, "-m", "gradgauge", "compare", *pair, *chosen
+            with busy_processes(2 * (index in _BUSY)):
+                out = f"--out=reports/{index}"
+                subprocess.run([*command, out], cwd=folder, capture_output=True, check=False)
+        tables, _ = collect([folder / "reports"])
+        found = histories(*in_order(tables.metrics, [folder]), repository.project)
+    changes = [change for history in found for change in history.changes]
+    hits = sum(change.after.commit in commits[2::2] and change.factor > 1 for change in changes)
+    print(
+        f"the gate's ratio: {hits} of {_COMMITS} steps of 10% are found at their commits,",
+        f"with {len(changes) - hits} false alarms in {_COMMITS} unchanged pairs.",
+    )
+
+
 if __name__ == "__main__":
     if sys.argv[1:] == ["--one"]:
         print(json.dumps(one_commit()))
     else:
-        (kept := Path("reports/real_history.json")).write_text(json.dumps(record()))
-        report(json.loads(kept.read_text()))
+        report(record())
+        through_the_gate()

@@ -130,7 +130,7 @@ def test_the_arguments_of_a_custom_operator():
 
 def test_the_features_of_a_tensor():
     def features(x):
-        tests = "is_ordinary_cpu_tensor", "is_eager_cpu_tensor", "is_lazy", "owns_memory"
+        tests = "is_ordinary_tensor", "is_eager_tensor", "is_lazy", "owns_memory"
         return [getattr(routines, name)(x) for name in tests]
 
     x = torch.ones(2)

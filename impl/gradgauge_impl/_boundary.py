@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor, UntypedStorage
 
 from gradgauge_impl._torch_internals import (
-    is_eager_cpu_tensor,
-    is_ordinary_cpu_tensor,
+    is_eager_tensor,
+    is_ordinary_tensor,
     layout_guard,
     owns_memory,
 )
@@ -25,14 +25,14 @@ class StorageError(ValueError, RuntimeError):
     """Bad input, and the RuntimeError that torch raises for a tensor without memory."""
 
 
-def is_readable(tensor: Tensor) -> bool:
-    """Whether a kernel can work on the tensor, or on a copy of it."""
-    return type(tensor) in PLAIN_TYPES and is_ordinary_cpu_tensor(tensor)
+def is_readable(tensor: Tensor, kind: str = "cpu") -> bool:
+    """Whether a kernel for this kind of device can work on the tensor, or on a copy of it."""
+    return type(tensor) in PLAIN_TYPES and is_ordinary_tensor(tensor, kind)
 
 
-def is_addressable(tensor: Tensor) -> bool:
-    """Whether its values are in its own memory."""
-    return type(tensor) in PLAIN_TYPES and is_eager_cpu_tensor(tensor)
+def is_addressable(tensor: Tensor, kind: str = "cpu") -> bool:
+    """Whether its values are in its own memory, on this kind of device."""
+    return type(tensor) in PLAIN_TYPES and is_eager_tensor(tensor, kind)
 
 
 def check_storage(name: str, tensor: Tensor) -> None:
@@ -75,6 +75,20 @@ def matrix_operand(matrix: Tensor) -> tuple[Tensor, int]:
     return matrix, matrix.data_ptr()
 
 
+def strided_operand(
+    tensor: Tensor, device: torch.device, size: int, dtype: torch.dtype | None = None
+) -> Tensor:
+    """For a Triton kernel, which takes the tensor itself and follows its strides."""
+    if tensor.device != device or not is_readable(tensor, device.type):
+        raise RuntimeError(f"a kernel on {device} cannot use this {type(tensor).__name__}")
+    if dtype not in (None, tensor.dtype) or size != tensor.numel():
+        raise RuntimeError(
+            f"a kernel needs {size} elements of {dtype}, and got {tensor.numel()} of {tensor.dtype}"
+        )
+    check_storage("an input", tensor)
+    return tensor if is_addressable(tensor, device.type) else tensor.clone()
+
+
 def own_address(tensor: Tensor) -> int:
     """Of a tensor that the caller has allocated, and that no other code has seen."""
     if type(tensor) is not Tensor:  # A mode of torch's may wrap whatever is allocated.
@@ -93,7 +107,7 @@ class AddressTable:
     def __init__(self, name: str, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
             check_storage(name, tensor)
-        self._addressable = all(map(is_addressable, tensors))
+        self._addressable = all(is_addressable(each, each.device.type) for each in tensors)
         self._own_memory = all(map(owns_memory, tensors))
         self._same_layouts = layout_guard(tensors)
         self._spans = np.array([_span(tensor) for tensor in tensors], np.int64)

@@ -1,9 +1,9 @@
-"""A differentiable function of each row of scores, computed by a pair of CPU kernels."""
+"""A differentiable function of each row of scores, computed by a pair of kernels."""
 
 import math
 import weakref
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gradgauge_impl import _triton_rows
 from gradgauge_impl._boundary import check_storage, is_readable, operand, own_address
 from gradgauge_impl._compiling import opaque
 from gradgauge_impl._loading import kernels
@@ -20,12 +21,13 @@ from gradgauge_impl._torch_internals import is_recording
 
 # An element costs a kernel about as much as streaming this many.
 _WORK_PER_SCORE = 4
+TRITON = "triton"  # In place of a module, for the Triton kernels of entropy and -log p.
 
 
 class RowKernels(NamedTuple):
     module: str  # In `kernels`, with `forward`, `backward` and `scratch_size`.
     value_shape: list[int]  # For each row.
-    memo_size: int  # The float64 numbers that the forward pass leaves for each row.
+    memo_size: int  # The numbers that the forward pass leaves for each row.
     labels_name: str = ""
 
 
@@ -78,13 +80,14 @@ class _Rows(torch.autograd.Function):
             unpacked = (
                 scores is not original()
             )  # By a saved-tensor hook, which may have rounded it.
-            if unpacked or torch.is_grad_enabled() or not is_readable(upstream) or is_recording():
+            usable = partial(is_readable, kind=memo.device.type)
+            if unpacked or torch.is_grad_enabled() or not usable(upstream) or is_recording():
                 saved = (scores,) if labels is None else (scores, labels)
                 for tensor in saved:
                     check_storage("a tensor that was saved for the backward pass", tensor)
                 if scores.shape != shape:
                     raise RuntimeError(f"scores of shape {shape} were unpacked as {scores.shape}")
-                scores, readable = scores.to(dtype), all(map(is_readable, (*saved, upstream)))
+                scores, readable = scores.to(dtype), all(map(usable, (*saved, upstream)))
                 if torch.is_grad_enabled() or not readable or is_recording():
                     given = () if labels is None else (Labels(labels, task.ignore_index),)
                     return _differentiate(ctx.portable, scores, given, upstream), None, None, None
@@ -104,7 +107,8 @@ def _differentiate(
 def _empty_results(scores: Tensor, task: _Task) -> tuple[Tensor, Tensor]:
     *rows, _ = scores.shape
     values = scores.new_empty((*rows, *task.value_shape), dtype=compute_dtype(scores.dtype))
-    return values, scores.new_empty((*rows, task.memo_size), dtype=torch.float64)
+    precise = values.dtype if task.module == TRITON else torch.float64
+    return values, scores.new_empty((*rows, task.memo_size), dtype=precise)
 
 
 @opaque(lambda scores, _labels, *task: _empty_results(scores, _Task(*task)))
@@ -120,7 +124,10 @@ def _rows_forward(
 ) -> tuple[Tensor, Tensor]:
     task = _Task(ignore_index, options, module, value_shape, memo_size, labels_name)
     values, memo = _empty_results(scores, task)
-    _launch(kernels(module).forward, task, scores, labels, own_address(memo), own_address(values))
+    if module == TRITON:
+        _triton_rows.forward(scores, labels, ignore_index, memo, values)
+    else:
+        _launch(kernels(module).forward, task, scores, labels, *map(own_address, (memo, values)))
     return values, memo
 
 
@@ -139,6 +146,9 @@ def _rows_backward(
 ) -> Tensor:
     task = _Task(ignore_index, options, module, value_shape, memo_size, labels_name)
     gradient, rows = scores.new_empty(scores.shape), math.prod(scores.shape[:-1])
+    if module == TRITON:
+        _triton_rows.backward(scores, labels, ignore_index, memo, upstream, gradient)
+        return gradient
     memo, kept = operand(
         memo, torch.float64, rows * memo_size
     )  # The compiler saves it as any other.

@@ -23,17 +23,20 @@ def _bits(*names: str) -> int:
 
 # Every feature of a tensor is a dispatch key, so one that torch adds later is refused as well.
 _LAZY = _bits("Negative", "ZeroTensor")
-_NOT_ORDINARY = ~(_bits("CPU", "AutogradCPU", "AutocastCPU", "ADInplaceOrView") | _LAZY)
+_ORDINARY = {
+    kind: _bits(key, f"Autograd{key}", f"Autocast{key}", "ADInplaceOrView")
+    for kind, key in {"cpu": "CPU", "cuda": "CUDA", "npu": "PrivateUse1"}.items()
+}
 
 
-def is_ordinary_cpu_tensor(tensor: Tensor) -> bool:
-    """Whether it is dense, and has no feature but those of `is_lazy`."""
-    return not torch._C._dispatch_keys(tensor).raw_repr() & _NOT_ORDINARY
+def is_ordinary_tensor(tensor: Tensor, kind: str = "cpu") -> bool:
+    """Whether it is dense, on this kind of device, and has no feature but those of `is_lazy`."""
+    return not torch._C._dispatch_keys(tensor).raw_repr() & ~(_ORDINARY.get(kind, 0) | _LAZY)
 
 
-def is_eager_cpu_tensor(tensor: Tensor) -> bool:
+def is_eager_tensor(tensor: Tensor, kind: str = "cpu") -> bool:
     """Whether it is ordinary and not lazy."""
-    return not torch._C._dispatch_keys(tensor).raw_repr() & (_NOT_ORDINARY | _LAZY)
+    return not torch._C._dispatch_keys(tensor).raw_repr() & ~_ORDINARY.get(kind, 0)
 
 
 def is_lazy(tensor: Tensor) -> bool:
@@ -43,7 +46,7 @@ def is_lazy(tensor: Tensor) -> bool:
 
 def owns_memory(tensor: Tensor) -> bool:
     """Whether its shape and strides describe a storage of its own, on any device."""
-    return is_eager_cpu_tensor(tensor) or (
+    return is_eager_tensor(tensor) or (
         torch._C._has_storage(tensor)
         and not (tensor.is_nested or tensor.is_meta or is_zero_tensor(tensor))
         and not torch._is_functional_tensor(tensor)

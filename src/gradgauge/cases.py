@@ -162,12 +162,10 @@ def _groups(
         variants = tuple(
             variant.name
             for variant in routine.variants
+            for named in [_folded(variant.name) in map(_folded, filters.variants)]
             if variant.name in chosen
-            and variant.runs(workload, dtype, device)
-            and (
-                not (variant.slow and (filters.quick or threads > 1))
-                or _folded(variant.name) in map(_folded, filters.variants)
-            )
+            and variant.runs(workload, dtype, device, named=named)
+            and (named or not (variant.slow and (filters.quick or threads > 1)))
             and not (filters.hard and variant.role == "reference")
         )
         if variants:

@@ -21,6 +21,7 @@ from gradgauge.declarations.routine import (
 )
 from gradgauge.declarations.variant import Variant
 from gradgauge.declarations.workload import Workload
+from gradgauge.devices import is_timed
 from gradgauge.devices.base import Accelerator
 from gradgauge.drivers.base import Driver, Prepared
 from gradgauge.drivers.function import FunctionDriver
@@ -74,7 +75,7 @@ def evaluate(
     with driver.device.in_use(deterministic=deterministic and driver.compares_bits):
         cases.start(driver)
         if schedule or cases.wanted("first call"):
-            _measure_costs(cases, driver, schedule if driver.device.timed else None)
+            _measure_costs(cases, driver, schedule if is_timed(group.setting.device) else None)
         for variant, result in cases.remaining() if visit else ():
             with cases.guard(variant.name):
                 visit(driver, variant, result)  # type: ignore[misc]
@@ -140,6 +141,8 @@ class _Cases:
         self._version = cache(partial(series_version, self._routine, driver.workload))
         for variant, _ in self.remaining():
             with self.guard(variant.name, "import"):
+                if reason := variant.why_not_on(driver.device.name):
+                    raise Unavailable(reason)
                 variant.load()
 
     def wanted(self, phase: str) -> set[str]:

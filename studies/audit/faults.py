@@ -172,7 +172,7 @@ _FAULTS: dict[tuple[str, str], list[tuple[str, str, Any]]] = {
         ("convolution's input gradient 3% off", "convolution_backward", scaled(1.03)),
         ("relu backward leaks", "threshold_backward", lambda right, g, x, _: right(g, x, -1e-3)),
         ("max pool drops a row", "max_pool2d_with_indices_backward", changing(without_a_row)),
-        ("root of a negative number", "=aten.sqrt", lambda x: x.sqrt()),
+        ("root of a negative number", "=aten.sqrt", lambda x: x.sqrt().clone()),
     ],
     ("resnet", "standin"): [
         ("convolution good to bfloat16", "convolution", _BFLOAT16),

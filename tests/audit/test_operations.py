@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from studies.audit.faults import FAULTS, changing, replace_kernel, scaled
+from studies.audit.faults import FAULTS, changing, replace_kernel, scaled, skipping_the_last
 from tiny_models import build, train
 from torch import nn
 from torch.nn import functional
@@ -231,3 +231,20 @@ def test_a_forked_data_loader_is_left_alone(audited):
         total = sum(x.sum() for (x,) in torch.utils.data.DataLoader(data, 4, num_workers=1))
     assert torch.allclose(total, data.tensors[0].sum(), atol=1e-5)
     assert not found.of("aten.stack")
+
+
+@plants_kernels
+def test_a_wrong_kernel_is_named_before_the_nan_that_it_causes(audited, plant):
+    plant(replace_kernel("tanh", scaled(1.5)))
+    with audited() as found:
+        torch.tensor([0.1, 3.0]).tanh().atanh()
+    assert found.failures == ["aten.tanh", "aten.atanh"]
+
+
+@plants_kernels
+def test_a_lost_foreach_update_of_a_few_roundings_is_seen(audited, plant):
+    weights = [torch.randn(4), torch.randn(1000)]
+    plant(replace_kernel("_foreach_add_.List", skipping_the_last))
+    with audited() as found:
+        torch._foreach_add_(weights, [each.clone() for each in weights], alpha=-1e-6)
+    assert found.failures == ["aten._foreach_add_"]

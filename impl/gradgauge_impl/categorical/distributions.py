@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import Categorical, register_kl
 
 from gradgauge_impl._arguments import check_class_scores, checked_labels
-from gradgauge_impl._backend import Backend, check_backend, use_fused
+from gradgauge_impl._backend import Backend, Form, check_backend, choose
 from gradgauge_impl._precision import as_loss, widen
 from gradgauge_impl._rows import IGNORE_INDEX, Labels, Reduction, reduce_rows
 from gradgauge_impl._torch_internals import any_true
@@ -69,28 +69,30 @@ class _Categorical(Pd):
     def _wide_logits(self) -> Tensor:
         return widen(self._logits())
 
-    def _fuses(self, *others: Tensor) -> bool:
-        return use_fused(self.backend, self._source(), *others)
+    def _form(self, method: str, *others: Tensor) -> Form:
+        return choose(method, self.backend, self._source(), *others)
 
     def neglogp(
         self, actions: Tensor, reduction: Reduction = "mean", *, ignore_index: int = IGNORE_INDEX
     ) -> Tensor:
         """-log p(action). A row whose action is `ignore_index` gives 0, and no mean counts it."""
         labels = checked_labels("actions", actions, self._source(), ignore_index)
-        values = (fused if self._fuses(actions) else information).neglogp(self._logits(), labels)
+        values = fused.neglogp(self._form("neglogp", actions), self._logits(), labels)
         return as_loss(reduce_rows(values, reduction, labels), self._source().dtype)
 
     def entropy(self, reduction: Reduction = "mean") -> Tensor:
-        values = (fused if self._fuses() else information).entropy(self._logits())
+        values = fused.entropy(self._form("entropy"), self._logits())
         return as_loss(reduce_rows(values, reduction), self._source().dtype)
 
     def mode(self, viz: bool = False) -> Choice:
         logits = self._logits().detach()
-        chosen = fused.mode(logits) if self._fuses() else drawing.mode(widen(logits))
+        chosen = (
+            fused.mode(logits) if self._form("mode") == "fused" else drawing.mode(widen(logits))
+        )
         return present(chosen, viz, logits=logits)
 
     def noise_mode(self, viz: bool = False, generator: torch.Generator | None = None) -> Choice:
-        if self._fuses():
+        if self._form("noise_mode") == "fused":
             logits = self._logits().detach()
             drawn, noise = fused.noise_mode(logits, generator, viz)
         else:
@@ -103,7 +105,7 @@ class _Categorical(Pd):
 
     def _sample(self, shape: Sequence[int], viz: bool, generator: torch.Generator | None) -> Choice:
         logits = self._logits().detach()
-        if self._fuses():
+        if self._form("sample") == "fused":
             drawn = fused.sample(logits, torch.Size(shape), generator)
         else:
             drawn = drawing.sample(widen(logits), torch.Size(shape), generator)

@@ -1,27 +1,35 @@
-"""Handing logits to the CPU kernels. The functions match those of the portable form."""
+"""Handing logits to the kernels."""
 
 import math
 
 import torch
 from torch import Tensor
 
+from gradgauge_impl._backend import Form
 from gradgauge_impl._boundary import operand, own_address
 from gradgauge_impl._compiling import opaque
-from gradgauge_impl._fused_rows import RowKernels, fused_rows
+from gradgauge_impl._fused_rows import TRITON, RowKernels, fused_rows
 from gradgauge_impl._loading import kernels
 from gradgauge_impl._precision import compute_dtype
 from gradgauge_impl._rows import Labels
 from gradgauge_impl.categorical import drawing, information
 
-_INFORMATION = RowKernels("information", [], 3, "actions")
+_INFORMATION = {
+    "fused": RowKernels("information", [], 3, "actions"),
+    "triton": RowKernels(TRITON, [], 3),
+}
 
 
-def neglogp(logits: Tensor, actions: Labels) -> Tensor:
-    return fused_rows(_INFORMATION, information.neglogp, logits, actions)
+def neglogp(form: Form, logits: Tensor, actions: Labels) -> Tensor:
+    if form == "portable":
+        return information.neglogp(logits, actions)
+    return fused_rows(_INFORMATION[form], information.neglogp, logits, actions)
 
 
-def entropy(logits: Tensor) -> Tensor:
-    return fused_rows(_INFORMATION, information.entropy, logits)
+def entropy(form: Form, logits: Tensor) -> Tensor:
+    if form == "portable":
+        return information.entropy(logits)
+    return fused_rows(_INFORMATION[form], information.entropy, logits)
 
 
 def noise_mode(

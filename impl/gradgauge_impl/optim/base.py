@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
 from gradgauge_impl._arguments import check_floating
-from gradgauge_impl._backend import Backend, check_backend
+from gradgauge_impl._backend import Backend, check_backend, choose
 from gradgauge_impl._boundary import check_storage, is_addressable, is_readable
 from gradgauge_impl._precision import compute_dtype
 from gradgauge_impl._torch_internals import disable_compiler, is_lazy
@@ -23,7 +23,9 @@ Group = dict[str, Any]
 
 
 class BatchedOptimizer(Optimizer, ABC):
-    """An elementwise optimizer with a portable and a fused form."""
+    """An elementwise optimizer with a portable form and with kernels."""
+
+    _routine: str  # Its name in the table of back ends.
 
     def __init__(self, params: ParamsT, defaults: Group, backend: Backend) -> None:
         check_backend(backend)
@@ -144,7 +146,8 @@ class BatchedOptimizer(Optimizer, ABC):
             self._complete_state(param, state, group)
             for name in names(param.dtype):
                 state[name] = _fitted(name, state[name], param)
-        plan = self._plans[index] = Plan(params, grads, states, names, self.backend)
+        chosen = partial(choose, self._routine, self.backend)
+        plan = self._plans[index] = Plan(params, grads, states, names, chosen)
         batches = plan.batches(params, grads, states, names)
         assert batches is not None
         return batches

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gradgauge_impl._backend import Backend, use_fused
+from gradgauge_impl._backend import Form
 from gradgauge_impl._boundary import AddressTable, is_addressable, place
 from gradgauge_impl.optim.shards import is_distributed, local_part
 
@@ -29,7 +29,7 @@ class Kind(NamedTuple):
 
     device: torch.device
     dtype: torch.dtype
-    fused: bool
+    form: Form
     # Whether weight, gradient and state lie in their own memory without gaps, in the same order.
     aligned: bool
     # Parameters that share memory take turns, in separate batches.
@@ -47,6 +47,7 @@ class Batch:
     # Where each tensor would start, and the last one end, if they were laid end to end.
     offsets: NDArray[np.int64]
     tables: dict[str, AddressTable]
+    uploads: dict[str, Any]  # What a Triton kernel has on the device. It lasts as the plan does.
 
 
 class Plan:
@@ -58,20 +59,21 @@ class Plan:
         grads: list[Tensor],
         states: list[State],
         names: BufferNames,
-        backend: Backend,
+        choose: Callable[..., Form],
     ) -> None:
         indices: defaultdict[Kind, list[int]] = defaultdict(list)
         turns: Counter[int] = Counter()
         for index, (param, grad, state) in enumerate(zip(params, grads, states, strict=True)):
             given = param, grad, *(state[name] for name in names(param.dtype))
             weight, *others = (local_part(tensor, param) for tensor in given)
-            fused = _fuses(backend, weight, *others)
-            aligned = fused and all(
-                is_addressable(each) and same_order(each, others[-1]) for each in (weight, *others)
+            form = choose(weight, *others, obstacle=_obstacle(weight, others[0]))
+            aligned = form != "portable" and all(
+                is_addressable(each, weight.device.type) and same_order(each, others[-1])
+                for each in (weight, *others)
             )
             start = place(weight)
             kind = Kind(
-                weight.device, param.dtype, fused, aligned, turns[start], is_distributed(param)
+                weight.device, param.dtype, form, aligned, turns[start], is_distributed(param)
             )
             indices[kind].append(index)
             turns[start] += start != 0
@@ -112,6 +114,7 @@ class _Part:
         states: list[State],
     ) -> None:
         self.kind, self.names, self._indices = kind, names, indices
+        self._uploads: dict[str, Any] = {}
         tensors = self._tensors(*(self._take(each) for each in (params, grads, states)))
         self._offsets = np.cumsum([0, *map(Tensor.numel, tensors[WEIGHT])], dtype=np.int64)
         self._tables = {name: AddressTable(f"a {name}", each) for name, each in tensors.items()}
@@ -123,7 +126,7 @@ class _Part:
             # A weight that has moved may now share its memory with another.
             if not table.update(tensors[name], may_move=name != WEIGHT):
                 return None
-        return Batch(self.kind, params, states, tensors, self._offsets, self._tables)
+        return Batch(self.kind, params, states, tensors, self._offsets, self._tables, self._uploads)
 
     def _take(self, items: list[Any]) -> list[Any]:
         return items if len(self._indices) == len(items) else [items[i] for i in self._indices]
@@ -144,8 +147,6 @@ def same_order(first: Tensor, second: Tensor) -> bool:
     return all(size <= 1 or left == right for size, left, right in axes)
 
 
-def _fuses(backend: Backend, weight: Tensor, grad: Tensor, *buffers: Tensor) -> bool:
-    obstacle = None
-    if grad.dtype != weight.dtype:
-        obstacle = f"a {weight.dtype} parameter has a {grad.dtype} gradient"
-    return use_fused(backend, weight, grad, *buffers, obstacle=obstacle)
+def _obstacle(weight: Tensor, grad: Tensor) -> str | None:
+    same = grad.dtype == weight.dtype
+    return None if same else f"a {weight.dtype} parameter has a {grad.dtype} gradient"

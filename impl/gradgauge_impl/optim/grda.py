@@ -43,6 +43,8 @@ class GRDA(BatchedOptimizer):
     (tensor([0.9500, 0.0000]), 0.5)
     """
 
+    _routine = "GRDA"
+
     def __init__(
         self,
         params: ParamsT,
@@ -118,7 +120,7 @@ class GRDA(BatchedOptimizer):
     def _update(self, batch: Batch, group: Group) -> None:
         lr = float(group["lr"])
         thresholds = _advance_thresholds(batch.states, lr, float(group["c"]), float(group["mu"]))
-        if batch.kind.fused:
+        if batch.kind.form != "portable":
             run_kernel("grda", batch, [lr, *thresholds], ("accumulator",))
         else:
             for tensors, owners in chunks(batch):

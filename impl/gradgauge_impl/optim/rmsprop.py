@@ -51,6 +51,8 @@ class FusedRMSprop(BatchedOptimizer):
     tensor([0.9000, 0.9000])
     """
 
+    _routine = "FusedRMSprop"
+
     def __init__(
         self,
         params: ParamsT,
@@ -145,7 +147,7 @@ class FusedRMSprop(BatchedOptimizer):
             state["variance"] = saved.where(_square_avg(saved, mean) == square_avg, derived)
 
     def _update(self, batch: Batch, group: Group) -> None:
-        if batch.kind.fused:
+        if batch.kind.form != "portable":
             _fused_step(batch, group)
         else:
             for chunk in chunks(batch):

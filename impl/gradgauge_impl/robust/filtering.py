@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradgauge_impl._arguments import check_count, check_number
-from gradgauge_impl._backend import Backend, use_fused
+from gradgauge_impl._backend import Backend, choose
 from gradgauge_impl._compiling import uncompiled
 from gradgauge_impl._precision import without_autocast
 from gradgauge_impl.robust import fisher, fused, masked
@@ -53,7 +53,11 @@ def sever(
     check_number("fraction", fraction, high=1)
     check_number("damping", damping)
 
-    rows = fused.KeptRows if use_fused(backend, loss_grad, grad_logp) else masked.KeptRows
+    rows = (
+        fused.KeptRows
+        if choose("sever", backend, loss_grad, grad_logp) == "fused"
+        else masked.KeptRows
+    )
     return _filter(
         rows, loss_grad, grad_logp, rounds, fraction, refit, (nsteps, damping, normalize)
     )

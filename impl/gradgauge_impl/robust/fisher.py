@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gradgauge_impl._arguments import check_count, check_floating, check_number
-from gradgauge_impl._backend import Backend, use_fused
+from gradgauge_impl._backend import Backend, choose
 from gradgauge_impl._compiling import uncompiled
 from gradgauge_impl._precision import compute_dtype, widen, without_autocast
 from gradgauge_impl.robust import fused, krylov
@@ -23,7 +23,16 @@ def fisher_vector_product(
     check_matches("v", v, grad_logp.shape[1:], grad_logp)
     check_number("damping", damping)
     differentiated = torch.is_grad_enabled() and (grad_logp.requires_grad or v.requires_grad)
-    if use_fused(backend, grad_logp, v, obstacle="it has no gradient" if differentiated else None):
+    if (
+        choose(
+            "fisher_vector_product",
+            backend,
+            grad_logp,
+            v,
+            obstacle="it has no gradient" if differentiated else None,
+        )
+        == "fused"
+    ):
         return _fused_product(grad_logp, widen(v), damping).to(v.dtype)
     wide, wide_v = widen(grad_logp), widen(v)
     return ((wide @ wide_v) @ wide + damping * wide_v).to(v.dtype)
@@ -62,7 +71,10 @@ def conjugate_gradient(
         check_number("rtol", rtol)
     if rtol is None:
         rtol = krylov.default_rtol(compute_dtype(b.dtype))
-    fuses = use_fused(backend, grad_logp, b, *(() if x0 is None else (x0,)))
+    fuses = (
+        choose("conjugate_gradient", backend, grad_logp, b, *(() if x0 is None else (x0,)))
+        == "fused"
+    )
     grad_logp = grad_logp.detach()
     wide, start = widen(b.detach()), None if x0 is None else widen(x0.detach())
     if fuses:

@@ -13,7 +13,7 @@ from gradgauge_impl._arguments import (
     check_number,
     checked_labels,
 )
-from gradgauge_impl._backend import Backend, check_backend, use_fused
+from gradgauge_impl._backend import Backend, check_backend, choose
 from gradgauge_impl._fused_rows import RowKernels, fused_rows
 from gradgauge_impl._precision import as_loss, widen
 from gradgauge_impl._rows import (
@@ -52,7 +52,12 @@ def smooth_topk_loss(
     _check_smooth_options(k, tau, alpha, reduction, backend)
     labels = _checked_target(scores, target, k, ignore_index)
     portable = partial(_portable_losses, k=k, tau=tau, alpha=alpha)
-    if use_fused(backend, scores, target, obstacle=size_obstacle(scores.shape[-1], k)):
+    if (
+        choose(
+            "smooth_topk_loss", backend, scores, target, obstacle=size_obstacle(scores.shape[-1], k)
+        )
+        == "fused"
+    ):
         options = float(k), float(k * tau), float(alpha)
         losses = fused_rows(
             RowKernels("topk", [], k + 4, "target"), portable, scores, labels, options
@@ -87,7 +92,7 @@ def hard_topk_loss(
     >>> hard_topk_loss(torch.tensor([[0.0, 3.0, 1.0]]), torch.tensor([0]), k=2)
     tensor(1.5000)
     """
-    use_fused(backend, obstacle="hard_topk_loss has no kernel")
+    choose("hard_topk_loss", backend, scores)
     check_number("alpha", alpha)
     labels = _checked_target(scores, target, k, ignore_index)
     rows, own, others = _split_at_target(scores, labels)

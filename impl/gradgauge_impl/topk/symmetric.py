@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gradgauge_impl._arguments import check_class_scores, check_count
-from gradgauge_impl._backend import Backend, use_fused
+from gradgauge_impl._backend import Backend, choose
 from gradgauge_impl._fused_rows import RowKernels, fused_rows
 from gradgauge_impl._precision import widen
 from gradgauge_impl._rows import MASKED_BELOW
@@ -47,7 +47,7 @@ def log_esp(x: Tensor, k: int, *, backend: Backend = "auto") -> Tensor:
     check_class_scores("x", x)
     check_count("k", k, 1, x.shape[-1])
     portable = partial(_portable_log_esp, k=k)
-    if use_fused(backend, x, obstacle=size_obstacle(x.shape[-1], k)):
+    if choose("log_esp", backend, x, obstacle=size_obstacle(x.shape[-1], k)) == "fused":
         kernels = RowKernels("topk", [2], k + 4)
         return fused_rows(kernels, portable, x, None, (float(k), 1.0, 0.0)).to(x.dtype)
     return portable(x).to(x.dtype)

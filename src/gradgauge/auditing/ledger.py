@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from gradgauge.accuracy.checks import Check
+from gradgauge.accuracy.checks import WORST, Check
 from gradgauge.auditing.sites import Site
 from gradgauge.cases import Setting
 from gradgauge.declarations.known_failures import KnownFailure
@@ -29,7 +29,7 @@ Answer = TypeVar("Answer")
 _ELEMENTS_FOR_EACH_SHAPE, _ELEMENTS_FOR_EACH_CALL = 1 << 21, 1 << 15
 _ELEMENTS_FOR_EACH_STEP = 1 << 24  # A larger call is not replayed in every step.
 _SMALL_ENOUGH, _SECONDS_TO_SHRINK = 2048, 20
-_MOST_SHAPES = 6
+_MOST_SHAPES, _FAR_OFF = 6, 0.01
 _RANKS = {"unchecked": 0, "ok": 1, "failed": 2}
 
 
@@ -134,7 +134,21 @@ class Ledger:
             result = replace(entry.result, setting=replace(setting, workload=workload))
             result.fallbacks = sorted(self.fallbacks.get(setting.routine, ())) or None
             results.append(result)
-        return sorted(results, key=lambda r: (not r.fails_the_run, not r.checked, -_error(r)))
+        wrong = [r for r in results if r.fails_the_run and _FAR_OFF <= _error(r) < WORST]
+        kernels = [result for result in wrong if (result.site or {})["msprobe_grade"]]
+
+        def rank(result: Result) -> tuple[bool, bool, float, bool]:
+            """A NaN or an overflow may be the doing of an earlier operation that is far off."""
+            error, unbounded = _error(result), _error(result) == WORST
+            earlier = (_error(r) for r in kernels if unbounded and _moment(r) < _moment(result))
+            return (
+                not result.fails_the_run,
+                not result.checked,
+                -max(earlier, default=error),
+                unbounded,
+            )
+
+        return sorted(results, key=rank)
 
     def save_failures(self, folder: Path, script: Script | None) -> list[str]:
         """One case for each operation, phase and dtype that fails. It gives what went wrong."""
@@ -175,6 +189,11 @@ def _kind(result: Result) -> Hashable:
 
 def _error(result: Result) -> float:
     return result.metrics["error"].value if "error" in result.metrics else 0.0
+
+
+def _moment(result: Result) -> tuple[int, int]:
+    site = result.site or {}
+    return site["step"], site["position"]
 
 
 def _severity(result: Result) -> tuple[int, float]:

@@ -13,11 +13,14 @@ from gradgauge.cli.output import errors
 from gradgauge.declarations.project import Project, find_project
 from gradgauge.declarations.routine import Routine
 from gradgauge.devices import is_card
+from gradgauge.devices.base import interprets_triton
 from gradgauge.errors import UsageError
 from gradgauge.execution.worker import Environment, describe_device
 from gradgauge.gate.trees import exported, packages_in
 from gradgauge.results.environment import describe_environment
 from gradgauge.sources.source import Source
+
+_INTERPRETED = "TRITON_INTERPRET is set: Triton's kernels run on no card, and nothing is timed."
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,8 @@ class Plan:
     @property
     def notes(self) -> list[str]:
         routines = (self.routines[group.setting.routine] for group in self.groups)
-        return list(dict.fromkeys(routine.note for routine in routines if routine.note))
+        notes = [routine.note for routine in routines if routine.note]
+        return list(dict.fromkeys([*notes, *[_INTERPRETED] * interprets_triton()]))
 
     def environment(self) -> dict[str, Any]:
         found = describe_environment(self.project, self.devices)

@@ -40,6 +40,8 @@ class Variant:
         slow: Whether it is slow to start. It is then left out of `--quick` and of runs on
             several threads, unless it is named.
         needs: A module without which it is `unavailable`, as in a commit from before it existed.
+        obstacle: Takes a kind of device, and gives the reason why the variant cannot run on it
+            here, or nothing. With a reason it is left out, or `unavailable` if it is named.
 
     >>> Variant("ours", "torch.nn.functional:silu", role="subject").load()(torch.zeros(1))
     tensor([0.])
@@ -56,6 +58,7 @@ class Variant:
     workloads: tuple[str, ...] = ()
     slow: bool = False
     needs: str | None = None
+    obstacle: Callable[[str], str] | None = None
 
     def __post_init__(self) -> None:
         check_name("variant", self.name)
@@ -71,7 +74,12 @@ class Variant:
                 if name not in known:
                     raise unknown(kind, name, known)
 
-    def runs(self, workload: Workload, dtype: str, device: str) -> bool:
+    def why_not_on(self, device: str) -> str:
+        return self.obstacle(kind_of(device)) if self.obstacle else ""
+
+    def runs(self, workload: Workload, dtype: str, device: str, *, named: bool = False) -> bool:
+        if not named and self.why_not_on(device):
+            return False
         limits = (
             (workload.name, self.workloads),
             (dtype, self.dtypes),

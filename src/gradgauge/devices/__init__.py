@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from gradgauge.devices.base import Accelerator, Device, kind_of
+from gradgauge.devices.base import Accelerator, Device, interprets_triton, kind_of
 from gradgauge.devices.cuda import Cuda
 from gradgauge.devices.mps import Mps
 from gradgauge.devices.npu import Npu
@@ -37,8 +37,8 @@ def name_of(place: torch.device) -> str:
 
 
 def is_timed(name: str) -> bool:
-    """Whether the device's time and peak memory mean anything."""
-    return KINDS[kind_of(name)].timed
+    """Whether a time on the device means anything."""
+    return KINDS[kind_of(name)].timed and not interprets_triton()
 
 
 def is_card(name: str) -> bool:

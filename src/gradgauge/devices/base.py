@@ -27,6 +27,11 @@ def kind_of(name: str) -> str:
     return name.partition(":")[0]
 
 
+def interprets_triton() -> bool:
+    """Triton's kernels then run in NumPy, at a speed that says nothing of any device."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
 def absent(name: str, reason: str) -> UsageError:
     return UsageError(f"the device {name!r} is not available: {reason}")
 

@@ -206,7 +206,7 @@ class Service:
         for result in results:
             result.imported = imported if result.measurable else None
             result.executed = result.executed and self._users_files(result.executed)
-            if not devices.is_timed(device):  # torch's messages would call the stand-in an NPU.
+            if device == "npu-standin":  # torch's messages would call the stand-in an NPU.
                 result.reason = re.sub(r"\bnpu\b(:0)?(?!-)", device, result.reason)
         for name in imported.keys() - self._compiled if imported and not schedule else ():
             assert self._tree is not None  # Each of the workers to come would compile it again.

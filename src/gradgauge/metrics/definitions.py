@@ -8,7 +8,7 @@ from typing import Any, Literal
 from gradgauge.accuracy.checks import Check
 from gradgauge.declarations.thresholds import Thresholds
 from gradgauge.devices import Device
-from gradgauge.devices.base import Accelerator
+from gradgauge.devices.base import Accelerator, interprets_triton
 from gradgauge.drivers.base import Prepared
 from gradgauge.metrics import bandwidth, figures, memory, timing, tracing
 
@@ -99,7 +99,7 @@ def _figure(name: str) -> Callable[[Observations], float | None]:
 
 
 def _timed(device: type[Device]) -> bool:
-    return device.timed
+    return device.timed and not interprets_triton()
 
 
 def _counts_memory(device: type[Device]) -> bool:
@@ -126,7 +126,7 @@ METRICS = {metric.name: metric for metric in (
     Metric("time", "s", figures.seconds, "timing", _time, applies=_timed),
     Metric(
         "device_time", "s", figures.seconds, "cold timing", _device_time,
-        applies=lambda device: issubclass(device, Accelerator),
+        applies=lambda device: issubclass(device, Accelerator) and _timed(device),
     ),
     Metric(
         "mean_time", "s", figures.seconds, "timing", lambda seen: seen.timer and seen.timer.mean(),

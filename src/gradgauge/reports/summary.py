@@ -7,7 +7,6 @@ from typing import Any
 
 import pandas as pd
 
-from gradgauge.devices import is_timed
 from gradgauge.metrics.definitions import METRICS
 from gradgauge.reports.ratios import Ratio, spread
 from gradgauge.results.tables import JOB, PLACE
@@ -59,7 +58,7 @@ def setting_label(case: Any) -> str:
 def device_notes(cases: pd.DataFrame) -> Iterator[str]:
     columns = ["routine", "variant", "device", "fallbacks"]
     for case in cases[cases.fallbacks != ""][columns].drop_duplicates().itertuples():
-        real = is_timed(str(case.device))
+        real = case.device != "npu-standin"
         happened = "ran on the CPU" if real else "not in torch-npu's kernel table"
         names = str(case.fallbacks).replace(" ", ", ")
         yield f"{case.routine}, {case.variant}, {case.device}: {happened}: {names}"

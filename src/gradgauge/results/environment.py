@@ -14,6 +14,7 @@ import torch
 
 from gradgauge.cases import thread_count
 from gradgauge.declarations.project import Project
+from gradgauge.devices.base import interprets_triton
 from gradgauge.git import GitError, git
 from gradgauge.results.records import host_name
 
@@ -56,7 +57,8 @@ def describe_processor() -> dict[str, Any]:
         "switches": {
             "cpu_capability": torch.backends.cpu.get_cpu_capability(),
             "float32_matmul_precision": _matmul_precision(),
-        },
+        }
+        | ({"triton": "Triton's interpreter"} if interprets_triton() else {}),
     }
 
 

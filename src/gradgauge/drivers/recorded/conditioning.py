@@ -195,7 +195,9 @@ class OperationGrader:
 
     def _terms(self, elements: int) -> int:
         """About how many go into one element: as in a reduction, a product or a running sum."""
-        if torch.Tag.pointwise in self._operation.tags or not self._tensors:
+        # The foreach forms and the fused optimizers lack the tag.
+        listed = self._operation.__name__.startswith(("_foreach_", "_fused_")) and elements > 1
+        if listed or torch.Tag.pointwise in self._operation.tags or not self._tensors:
             return 1
         second, first = sorted([0, *(x.numel() for x in self._tensors.values())])[-2:]
         axis = max(max(x.shape, default=1) for x in self._tensors.values())

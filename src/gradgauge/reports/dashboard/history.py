@@ -135,7 +135,7 @@ class History:
 
     @property
     def measured(self) -> Values:
-        return self.values[np.isfinite(self.values)]
+        return np.compress(np.isfinite(self.values), self.values)
 
     @cached_property
     def moves(self) -> bool:

@@ -53,11 +53,12 @@ def history_chart(canvas: Canvas, history: History, shade: str) -> Plot:
         :, 1
     ]
     heights = np.where(history.failed, top, np.nan_to_num(values, nan=bottom).clip(bottom, top))
-    for chosen, style in (
+    marks: list[tuple[Any, dict[str, Any]]] = [
         (history.noisy, {"marker": "o", "ms": 4.5, "mfc": "white"}),
         (history.failed, {"marker": "X", "ms": 8, "mfc": _RED}),
         (np.isnan(values) & ~history.failed, {"marker": "s", "ms": 5, "mfc": "white"}),
-    ):
+    ]
+    for chosen, style in marks:
         if chosen.any():
             axes.add_line(Line2D(places[chosen], heights[chosen], ls="", mec=shade, **style))
     for change in (change for change in history.changes if change.factor != 1):

@@ -113,7 +113,13 @@ def build_site(
 ) -> overview.Overview:
     report = Report(tables, project, near, folder)
     link = asv_site and quote(Path(relative_name(asv_site, folder.path), "index.html").as_posix())
-    shared = {"report": report, "run": None, "problems": problems, "asv_site": link, "doubt": ""}
+    shared: dict[str, Any] = {
+        "report": report,
+        "run": None,
+        "problems": problems,
+        "asv_site": link,
+        "doubt": "",
+    }
     shared |= {
         "out": Path("reports"),
         "address": lambda page, find="": f"{page}.html#find={find}".removesuffix("find="),
@@ -128,7 +134,13 @@ def build_site(
 def single_file(run: Run, tables: Tables, out: Path, doubt: str) -> str:
     """The same pages with one run in them, as a file that can be passed on by itself."""
     report = Report(tables, Project(Path()), [Path()])
-    shared = {"report": report, "run": run, "problems": [], "asv_site": None, "doubt": doubt}
+    shared: dict[str, Any] = {
+        "report": report,
+        "run": run,
+        "problems": [],
+        "asv_site": None,
+        "doubt": doubt,
+    }
     shared |= {
         "out": out,
         "address": lambda page, find="": f"#page={page}&find={find}".removesuffix("&find="),

@@ -69,7 +69,7 @@ def curves(canvas: Canvas, runs: pd.DataFrame, colours: Colours, label: str) -> 
         if run["first_not_finite"] > 0:
             axes.axvline(run["first_not_finite"], ls=":", **style, **canvas.of_variant(variant))
         texts = [f"{variant}, step {step:,.0f}: {value:.3g}" for step, value in points]
-        canvas.explain(*points.T, texts, variant)
+        canvas.explain(points[:, 0], points[:, 1], texts, variant)
         drawn.append(points)
     steps, values = np.concatenate(drawn).T
     canvas.scale("x", steps, "{:,.0f}".format)
@@ -91,8 +91,8 @@ def along_the_step(canvas: Canvas, cases: pd.DataFrame) -> Plot:
         )
         axes.plot(rows.place, rows.height, ls="", color=PHASES[str(phase)], **style)
         texts = [
-            f"{case.routine}, {phase}, {findings.site(case)}: {worded_error(case._asdict())}"  # type: ignore[operator]
-            for case in rows.itertuples()
+            f"{case.routine}, {phase}, {findings.site(case)}: {worded_error(dict(case))}"
+            for _, case in rows.iterrows()
         ]
         canvas.explain(rows.place, rows.height, texts, "")
     canvas.scale("x", [0, max(cases.place.max(), 4)], "{:,.0f}".format)
