@@ -185,10 +185,14 @@ def assert_accurate(
 
     __tracebackhide__ = True
     routine = replace(routine, skip=(*routine.skip, *_listed(skip)))
-    subjects = _listed(variant) or [
-        each.name for each in routine.variants if each.role == "subject"
-    ]
-    filters = Filters((), subjects, _listed(workload), _listed(dtype), _listed(device), hard=True)
+    filters = Filters(
+        (), _listed(variant), _listed(workload), _listed(dtype), _listed(device), hard=True
+    )
+    subjects = [each for each in routine.variants if each.role == "subject"]
+    able = [each for each in subjects if not all(map(each.why_not_on, filters.devices or ["cpu"]))]
+    filters = replace(
+        filters, variants=filters.variants or [each.name for each in able or subjects]
+    )
     results = _results(routine, filters, ACCURACY, seed=seed, thorough=True)
     # A peer that was chosen by name must pass too.
     results = [replace(result, role="subject") for result in results]

@@ -176,7 +176,10 @@ RIGHT = {
     "uninitialised": lambda x: torch.empty(8, 8).half().copy_(x),
     "repeated index": lambda x: x.bfloat16()[torch.zeros(500).long()] * torch.rand(500, 1),
     "vmap": lambda x: torch.func.vmap(torch.func.grad(lambda row: row.sin().sum()))(x),
-    "compiled": lambda x: torch.compile(torch.sin, backend="eager")(x),
+    "compiled": lambda x: torch.compile(torch.sin, backend="eager", fullgraph=True)(x),
+    "equal terms": lambda x: functional.adaptive_avg_pool2d(
+        nn.ConvTranspose2d(1, 4, 2, 2)(x.repeat(4, 1, 5, 5)), 1
+    ),
 }
 
 

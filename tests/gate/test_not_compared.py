@@ -164,6 +164,6 @@ def test_a_hook_in_a_linked_worktree(compare, simple, tmp_path, monkeypatch):
 def test_the_bundled_suite_watches_the_default_back_end(compare, checkout):
     commit_all(checkout, "Right")
     choice = checkout / "impl/gradgauge_impl/_backend.py"
-    choice.write_text(choice.read_text().replace('backend == "portable"', 'backend != "fused"'))
+    choice.write_text(choice.read_text().replace('"fused": ("cpu",)', '"fused": ()'))
     finished = compare(checkout, "--routine=neglogp", "--variant=auto", "--dtype=float32")
     assert (finished.status, "auto: peak memory rose" in finished.out) == (1, True)

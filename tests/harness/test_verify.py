@@ -44,7 +44,8 @@ softplus = FunctionRoutine(
 
 @pytest.mark.parametrize("routine", SUITE.routines)
 def test_our_subjects_pass_every_regime_in_float32(routine):
-    subjects = [v.name for v in SUITE.routines[routine].variants if v.role == "subject"]
+    here = (v for v in SUITE.routines[routine].variants if not v.why_not_on("cpu"))
+    subjects = [v.name for v in here if v.role == "subject"]
     for group in select(
         SUITE.routines, Filters([routine], subjects, dtypes=["float32"], hard=True)
     ):
@@ -161,7 +162,7 @@ def test_a_failure_names_its_regime_and_element_and_replays(gradgauge, tmp_path)
     assert "softplus, naive, float32, large" in found.out
     reason = re.search(r"value: \[\d, \d\] is inf, should be \d+\.\d+", found.out)[0]
     page = (project / "reports/verify/index.html").read_text()
-    assert "<svg" in page
+    assert re.search(r'<td [^>]*class="failed".*✖ ∞', page)
 
     again = gradgauge(*replay_in(found.out), cwd=project)
     assert again.status == 1

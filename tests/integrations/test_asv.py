@@ -11,7 +11,7 @@ from gradgauge.accuracy.checks import WORST
 from support import commit_all, lend_dependencies, run_module, with_home
 
 ENTROPY = "impl/gradgauge_impl/categorical/distributions.py"
-RIGHT = ".entropy(self._logits())"
+RIGHT = '.entropy(self._form("entropy"), self._logits())'
 BENCH = ["--bench", r"^entropy\.4096x18\.track_\w+\('portable'"]
 
 

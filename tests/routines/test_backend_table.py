@@ -6,6 +6,8 @@ import sys
 import pytest
 import torch
 
+from gradgauge import UsageError, assert_accurate
+from gradgauge.declarations.suite import load_suite
 from gradgauge_impl import GRDA, CategoricalPd, FusedRMSprop, _backend, log_esp
 from support import ROOT, randn
 
@@ -55,3 +57,10 @@ def test_the_subject_is_left_out_here_unless_it_is_named(gradgauge, tmp_path):
     flags = "--routine=entropy", "--workload=ordinary", "--variant=triton", "--out", tmp_path
     named = gradgauge("verify", *flags, cwd=ROOT)
     assert (named.status, "it needs" in named.err) == (2, True)
+
+
+def test_assert_accurate_leaves_it_out_too():
+    entropy = load_suite(ROOT / "benchmarks").routines["entropy"]
+    assert_accurate(entropy, workload="ordinary", dtype="float32")
+    with pytest.raises(UsageError, match="it needs"):
+        assert_accurate(entropy, variant="triton", workload="ordinary")

@@ -4,11 +4,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
 from torch.nn.modules import module as modules
 from torch.optim.optimizer import (
@@ -54,7 +55,7 @@ class Auditor:
         self._capturer = Capturer(settings.save_inputs, self._out)
         self._steps = WeakKeyDictionary[Any, int]()  # Of each optimizer, so far.
         self._outermost: list[Any] = []  # One optimizer's step may call another's, or its own.
-        self._hooks, self._module_hooks = ExitStack(), ExitStack()
+        self._hooks, self._while_watching = ExitStack(), ExitStack()
         self._phases, self._last_line = set[str](), time.monotonic()
         self._entered = self._finished = False
 
@@ -107,7 +108,9 @@ class Auditor:
         self._ledger.begin_step(step)
         if step >= self._settings.first and not self._ledger.watching:
             self._ledger.watching = True
-            enter = self._module_hooks.enter_context
+            enter = self._while_watching.enter_context
+            with suppress(RuntimeError):  # As inside compiled code. Only `fullgraph` needs this.
+                enter(torch.compiler.set_stance("force_eager"))
             enter(modules.register_module_forward_pre_hook(self._enter_module))
             enter(modules.register_module_forward_hook(self._leave_module, always_call=True))
         self._switch_mode()
@@ -135,7 +138,7 @@ class Auditor:
         if self._finished:
             return
         self._finished = True
-        self._module_hooks.close()
+        self._while_watching.close()
         self._operations.non_finite.settle()
         self._deliver(self._run([]))  # A kernel may crash on a smaller case.
         devices = [device for device in self._operations.devices.values() if device]

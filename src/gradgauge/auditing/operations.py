@@ -55,9 +55,7 @@ class Operations(TorchDispatchMode):
         if not self._ledger.active:
             return run()
         if any(hasattr(each, "__tensor_flatten__") for each in types):
-            return (
-                NotImplemented  # As a DTensor is. Its operations on plain tensors come back here.
-            )
+            return NotImplemented  # A DTensor's operations on its plain parts come back here.
         site = self._sites.here(stepping=self.stepping)
         if not hasattr(func, "overloadpacket"):
             case = RecordedCall(f"higher_order.{func.__name__}", "", "operation", "cpu", "", Call())
@@ -67,7 +65,7 @@ class Operations(TorchDispatchMode):
             return self._pass_on(func, args, run())
         call = replay.call_of(func, args, kwargs)
         tensors = call.tensors()
-        if any(x.is_meta or hasattr(x, "fake_mode") for x in tensors.values()):
+        if any(map(_has_no_values, tensors.values())):
             return run()
         with self._lock:
             parts = [self._prepare(func, part, index) for index, part in split(func, call)]
@@ -132,9 +130,7 @@ class Operations(TorchDispatchMode):
     ) -> None:
         ledger, tracker, inputs = self._ledger, self.non_finite, part.live.tensors()
         results = replay.results_of(func, part.live, part.share_of(value))
-        if not any(map(Tensor.numel, results.values())) or any(
-            x.is_meta or hasattr(x, "fake_mode") for x in results.values()
-        ):
+        if all(not x.numel() or _has_no_values(x) for x in results.values()):
             return
         read = storages(finiteness.read_inputs(func, part.live))
         if "copy" in func.__name__ and read and all(each in self._blank for each in read):
@@ -202,6 +198,10 @@ class Operations(TorchDispatchMode):
             entry.result.judge([Check.unchecked("value", _SAME_KERNEL)])
             entry.result.metrics.clear()
         return entry
+
+
+def _has_no_values(x: Tensor) -> bool:
+    return x.is_meta or hasattr(x, "fake_mode")
 
 
 @cache

@@ -38,8 +38,8 @@ _SHARE = 1e-5  # Of a float32 result's norm, as for any function.
 _ROUNDINGS = 4  # A right kernel is exact for inputs that are this many roundings off.
 _FEW_ELEMENTS, _TIMES_THE_SENSITIVITY, _TIMES_IF_FEW = 64, 2, 8
 _TIMES_THE_PEAK = 16
-# Once a running sum dwarfs its terms, their roundings no longer cancel. A kernel keeps many sums.
-_TERMS_FOR_ONE_ROUNDING = 32
+# Equal terms, or tiny ones, all round the same way. Only a short sum may be one running sum.
+_RUNNING_SUMS, _MOST_FOR_ONE_SUM = 32, 2e-4
 _REDUCED_ROUNDOFF = {"TF32": 2.0**-10, "HF32": 2.0**-10, "bfloat16": 2.0**-8}
 _NOTABLE_ERROR, _SMALLEST_SCREENED = 1e-4, 1e-30
 
@@ -111,7 +111,10 @@ class OperationGrader:
         name, got, want = plain.quantity, piece.got, piece.want
         terms, unit = self._terms(got.numel()), unit_roundoff(got.dtype)
         summed = max(x.numel() for x in (got, *self._tensors.values())) / got.numel()
-        stagnation = unit_roundoff(compute_dtype(got.dtype)) * summed / _TERMS_FOR_ONE_ROUNDING
+        one_way = unit_roundoff(compute_dtype(got.dtype)) * summed
+        stagnation = max(
+            one_way / _RUNNING_SUMS, min(one_way / 2, _MOST_FOR_ONE_SUM * precision(got.dtype))
+        )
         share = unit * math.sqrt(self._collisions) + stagnation
         limits = [*limits, by_norm(share, size, "the right answer's L2 norm, for rounded sums")]
         moved = peak = 0.0
