@@ -49,8 +49,11 @@ def test_null_nan_and_infinity_are_no_figures(tmp_path):
 def test_the_committed_history_opens_with_our_names():
     table = gradgauge.load(ROOT / "reports/history")
     assert table.commit.nunique() >= 5
-    assert {"time", "peak_memory", "error"} <= set(table.metric)
-    assert {"fused", "portable"} == set(table.variant)
+    measured = table[table.status == "ok"]
+    assert {"time", "relative_time", "peak_memory", "error"} <= set(measured.metric)
+    assert {"fused", "portable"} == set(measured.variant)
+    series = measured.groupby(["routine", "workload", "dtype", "threads", "variant", "metric"])
+    assert set(series.commit.nunique()) == {table.commit.nunique()}
 
 
 @pytest.mark.parametrize(

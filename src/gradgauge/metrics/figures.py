@@ -25,6 +25,8 @@ def error(value: float) -> str:
 
 
 def count(value: float) -> str:
+    if 999.5 <= value < 1e4:
+        return f"{value:,.0f}"
     return f"{value:.3g}" if 0.001 <= value < 1000 else error(value)
 
 
