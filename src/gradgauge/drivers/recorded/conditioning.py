@@ -39,7 +39,7 @@ _ROUNDINGS = 4  # A right kernel is exact for inputs that are this many rounding
 _FEW_ELEMENTS, _TIMES_THE_SENSITIVITY, _TIMES_IF_FEW = 64, 2, 8
 _TIMES_THE_PEAK = 16
 # Equal terms, or tiny ones, all round the same way. Only a short sum may be one running sum.
-_RUNNING_SUMS, _MOST_FOR_ONE_SUM = 32, 2e-4
+_RUNNING_SUMS, _MOST_FOR_ONE_SUM = 32, 5e-4
 _REDUCED_ROUNDOFF = {"TF32": 2.0**-10, "HF32": 2.0**-10, "bfloat16": 2.0**-8}
 _NOTABLE_ERROR, _SMALLEST_SCREENED = 1e-4, 1e-30
 
