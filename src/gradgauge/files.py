@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -77,3 +77,12 @@ def write_atomically(path: Path, text: str) -> None:
     finally:
         with suppress(OSError):
             unfinished.unlink()
+
+
+def write_by_content(folder: Path, name: str, document: Mapping[str, Any]) -> Path:
+    """JSON with a line for each key. Its file's name ends in a digest, so it replaces no other."""
+    lines = (f" {json.dumps(k)}: {json.dumps(v, allow_nan=False)}" for k, v in document.items())
+    text = "{\n" + ",\n".join(lines) + "\n}\n"
+    path = folder / f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:8]}.json"
+    write_atomically(path, text)
+    return path

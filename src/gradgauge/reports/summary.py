@@ -13,7 +13,7 @@ from gradgauge.results.tables import JOB, PLACE
 
 
 def worded(cases: pd.DataFrame) -> pd.DataFrame:
-    """The cases with their figures as text. `seconds` keeps the time as a number."""
+    """The cases with their figures as text."""
     times = list(zip(cases.time, cases.low, cases.high, strict=True))
     texts = {
         name: ["" if math.isnan(value) else metric.format(value) for value in cases[name]]
@@ -23,8 +23,6 @@ def worded(cases: pd.DataFrame) -> pd.DataFrame:
     rivals = against_peers(cases)
     return cases.assign(
         **texts,
-        seconds=cases.time,
-        share=cases.bound_used,
         interval=[spread(*each) if each[0] > 0 else "" for each in times],
         speed=[str(rivals[index][1]) if index in rivals else "" for index in cases.index],
         label=list(map(setting_label, cases.itertuples())),

@@ -1,8 +1,6 @@
 """A call from a training step as a source of cases, and as a file."""
 
 import base64
-import hashlib
-import json
 import math
 import zlib
 from collections.abc import Callable, Collection, Mapping
@@ -21,7 +19,7 @@ from gradgauge.declarations.variant import Variant
 from gradgauge.declarations.workload import Workload
 from gradgauge.engine import evaluate
 from gradgauge.errors import UsageError
-from gradgauge.files import decoding, write_atomically
+from gradgauge.files import decoding, write_by_content
 from gradgauge.inputs.call import Call, narrowest_dtype
 from gradgauge.inputs.snapshots import laid_out
 from gradgauge.results.records import Result
@@ -84,7 +82,6 @@ def dtype_of(call: Call, results: object = ()) -> str:
 
 
 def write_recorded(case: RecordedCall, folder: Path) -> Path:
-    """Under a name that depends on its content, so that it replaces no other case."""
     document = {"format": FORMAT, "format_version": FORMAT_VERSION}
     document |= {key: getattr(case, key) for key in _STORED} | {"on_cpu": sorted(case.on_cpu)}
     document |= {"torch": str(torch.__version__)}
@@ -92,12 +89,8 @@ def write_recorded(case: RecordedCall, folder: Path) -> Path:
         part: {name: _encode(value) for name, value in values.items()}
         for part, values in vars(case.call).items()
     }
-    lines = (f" {json.dumps(k)}: {json.dumps(v, allow_nan=False)}" for k, v in document.items())
-    text = "{\n" + ",\n".join(lines) + "\n}\n"
     name = "".join(letter if letter.isalnum() or letter in "._" else "_" for letter in case.routine)
-    path = folder / f"{name}-{case.dtype}-{hashlib.sha256(text.encode()).hexdigest()[:8]}.json"
-    write_atomically(path, text)
-    return path
+    return write_by_content(folder, f"{name}-{case.dtype}", document)
 
 
 def decode_recorded(path: Path, stored: Any) -> RecordedCall:

@@ -1,7 +1,5 @@
 """A small case as a file: its inputs in full, to read and to replay."""
 
-import hashlib
-import json
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +10,7 @@ from torch import Tensor
 
 from gradgauge.declarations.routine import Routine
 from gradgauge.declarations.workload import Workload
-from gradgauge.files import decoding, read_json, write_atomically
+from gradgauge.files import decoding, read_json, write_by_content
 from gradgauge.inputs.call import Inputs
 from gradgauge.sources import recorded
 
@@ -46,7 +44,6 @@ class SavedCase:
 
 
 def write_case(case: SavedCase, folder: Path) -> Path:
-    """Under a name that depends on its content, so that it replaces no other case."""
     inputs = {name: _encode(value) for name, value in case.inputs.items()}
     document = {
         "format": FORMAT,
@@ -54,15 +51,7 @@ def write_case(case: SavedCase, folder: Path) -> Path:
         **vars(case),
         "inputs": inputs,
     }
-    lines = (
-        f" {json.dumps(key)}: {json.dumps(value, allow_nan=False)}"
-        for key, value in document.items()
-    )
-    text = "{\n" + ",\n".join(lines) + "\n}\n"
-    digest = hashlib.sha256(text.encode()).hexdigest()[:8]
-    path = folder / f"{case.routine}-{case.variant}-{case.dtype}-{digest}.json"
-    write_atomically(path, text)
-    return path
+    return write_by_content(folder, f"{case.routine}-{case.variant}-{case.dtype}", document)
 
 
 def read_case(path: Path) -> SavedCase | recorded.RecordedCall:

@@ -18,6 +18,7 @@ from gradgauge.metrics.definitions import METRICS, in_unit, label
 from gradgauge.reports.dashboard.revisions import Revision
 from gradgauge.reports.dashboard.steps import Step, noisy_steps
 from gradgauge.reports.ratios import NOISY, WIDEST, Ratio
+from gradgauge.reports.summary import setting_label
 from gradgauge.results.comparison_files import METRIC as PAIRED
 
 MOST_CHARTS = 3000
@@ -48,9 +49,7 @@ class Key(NamedTuple):
 
     @property
     def case(self) -> str:
-        threads = f"{self.threads} threads" if self.threads > 1 else ""
-        device = self.device if self.device != "cpu" else ""
-        return ", ".join(filter(None, (self.workload, self.dtype, device, threads)))
+        return setting_label(self)
 
     @property
     def origin(self) -> str:
