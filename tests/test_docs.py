@@ -12,6 +12,7 @@ from gradgauge.declarations.project import find_project
 from support import FIXTURES, ROOT
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES["CHANGELOG.md"] = ROOT / "CHANGELOG.md"
 RUN_IN_FULL = ("own-code.md", "functions.md", "optimizers.md", "adding-a-routine.md")
 
 

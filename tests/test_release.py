@@ -1,11 +1,13 @@
-"""What was written against release 0.1.0 keeps working, and what it stored still opens.
+"""What a release stored still opens, and its programs work after the changelog's upgrade steps.
 
-The archive holds that release's bundled suite, a repository that its `init` made, an asv history,
+The archive holds release 0.1.0's bundled suite, a repository that its `init` made, an asv history,
 the versions of its series, and its optimizers' states.
 """
 
 import json
+import re
 import shutil
+import tomllib
 from dataclasses import replace
 
 import pytest
@@ -17,11 +19,18 @@ from gradgauge.declarations.suite import load_suite
 from gradgauge.engine import series_version
 from support import FIXTURES, ROOT, commit_all, run_module
 
+CHANGELOG = (ROOT / "CHANGELOG.md").read_text()
+NEW_NAMES = dict(re.findall(r"\| `(\w+)` \| `(\w+)` \|$", CHANGELOG, re.M))
+
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
     shutil.unpack_archive(FIXTURES / "release-0.1.0.zip", folder)
+    for file in folder.glob("bundled/benchmarks/*.py"):
+        # The last pattern is a helper's parameter and variable, which it passes on as a keyword.
+        old = rf"\b({'|'.join(NEW_NAMES)})(?==)|\bthrough(?=[:,)]| =)"
+        file.write_text(re.sub(old, lambda found: NEW_NAMES[found[0]], file.read_text()))
     return folder
 
 
@@ -86,15 +95,25 @@ def test_its_results_merge_and_draw(gradgauge, tmp_path):
     assert gradgauge("report", "old", cwd=tmp_path).status == 0
 
 
-def test_renamed_fields_keep_their_released_names():
-    variant = package.Variant("v", torch.neg, through=print, lacks=("lr",))
-    assert (variant.adapter, variant.through, variant.lacks) == (print, print, ("lr",))
-    assert replace(variant, lacks=()).unsupported_options == ()
-    assert package.Bound(norm=1, roundings=2).unit_roundoffs == 2
+def test_nothing_is_kept_for_old_programs():
+    assert len(NEW_NAMES) == 5
     routine = package.optimizer_routine(torch.optim.SGD)
-    routine = replace(routine, carrier="master", yardstick="subject", roundings=1)
-    assert (routine.master_weight_key, routine.drift_baseline) == ("master", "subject")
-    assert (routine.carrier, routine.roundings) == ("master", 1)
+    for declared in (package.Variant("v", torch.neg), package.Bound(), routine):
+        for old in NEW_NAMES:
+            assert not hasattr(declared, old)
+            with pytest.raises(TypeError, match=old):
+                replace(declared, **{old: None})
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert all(project["optional-dependencies"].values())
+
+
+@pytest.mark.parametrize("folder", [ROOT, ROOT / "impl"], ids=["gradgauge", "impl"])
+def test_the_version_has_one_source_and_leads_the_changelog(folder):
+    settings = tomllib.loads((folder / "pyproject.toml").read_text())
+    assert "version" not in settings["project"]
+    source = folder / settings["tool"]["hatch"]["version"]["path"]
+    assert source == ROOT / "impl/gradgauge_impl/__init__.py"
+    assert re.findall(r"^## (.*)", CHANGELOG, re.M)[0] == gradgauge_impl.__version__
 
 
 @pytest.mark.parametrize("name", sorted(set(package.__all__) - {"Inputs"}))

@@ -6,6 +6,8 @@ from gradgauge_impl.optim import GRDA, FusedRMSprop
 from gradgauge_impl.robust import SeverResult, conjugate_gradient, fisher_vector_product, sever
 from gradgauge_impl.topk import SmoothTopkSVM, hard_topk_loss, log_esp, smooth_topk_loss
 
+__version__ = "0.3.0"
+
 __all__ = [
     "GRDA",
     "CategoricalPd",

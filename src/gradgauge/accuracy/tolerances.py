@@ -11,13 +11,11 @@ import torch
 from torch import Tensor
 
 from gradgauge.accuracy.checks import WORST, Check, Limit
-from gradgauge.renaming import formerly
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 TIMES_THE_BASELINE = 4
 
 
-@formerly(roundings="unit_roundoffs")
 @dataclass(frozen=True)
 class Bound:
     """The error that a routine allows, stated for float32.

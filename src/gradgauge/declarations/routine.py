@@ -17,7 +17,6 @@ from gradgauge.declarations.scenario import Usage
 from gradgauge.declarations.variant import Variant
 from gradgauge.declarations.workload import Workload
 from gradgauge.inputs.call import DTYPES, Call, Inputs
-from gradgauge.renaming import formerly
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,7 +167,6 @@ class FunctionRoutine(Routine):
             raise ValueError(f"routine {self.name!r} needs a bound for its gradients")
 
 
-@formerly(carrier="master_weight_key", yardstick="drift_baseline", roundings="unit_roundoffs")
 @dataclass(frozen=True, kw_only=True)
 class OptimizerRoutine(Routine):
     """An optimizer. Variants and the oracle are called as `f(params, **options)` to build one.

@@ -14,12 +14,10 @@ from gradgauge.declarations.workload import Workload
 from gradgauge.devices import KINDS, kind_of
 from gradgauge.errors import Unavailable, unknown
 from gradgauge.inputs.call import DTYPES
-from gradgauge.renaming import formerly
 
 Role = Literal["subject", "peer", "reference"]
 
 
-@formerly(through="adapter", lacks="unsupported_options")
 @dataclass(frozen=True)
 class Variant:
     """One implementation of a routine.

@@ -120,7 +120,7 @@ class Tables:
 
     def public(self) -> "pd.DataFrame":
         """The table of `gradgauge.load` and of results.csv."""
-        # Older columns keep their places.
+        # The figures come before the columns that are empty in most rows.
         later = list(Case._fields[Case._fields.index("saved_case") :])
         return self.metrics[[name for name in (*_CASE, *Cell._fields) if name not in later] + later]
 
