@@ -34,6 +34,7 @@ from gradgauge.errors import DeviceLost, Unavailable, explain
 from gradgauge.metrics import bandwidth, memory, timing, tracing
 from gradgauge.metrics.definitions import METRICS, Observations
 from gradgauge.results.records import Result, Stage
+from gradgauge.torch_internals import unlimited_recompilation
 
 # Raise this when a change to the harness makes new figures unlike the stored ones.
 _METHOD_VERSION = 1
@@ -166,7 +167,8 @@ class _Cases:
         self._announce(variant)
         cause = ""
         try:
-            yield
+            with unlimited_recompilation():  # Each variation of the inputs may need its own graph.
+                yield
         except (Exception, SystemExit) as error:
             if _is_no_fault_of_the_case(error):
                 raise

@@ -1,6 +1,8 @@
 """The exceptions that the harness treats as answers, and how it words the others."""
 
 import difflib
+import dis
+import re
 import sys
 import traceback
 from collections.abc import Iterable
@@ -8,6 +10,9 @@ from pathlib import Path
 
 # An exception in one of these is the doing of whoever called it.
 _LIBRARIES = {"torch", "numpy", "scipy", "numba", *sys.stdlib_module_names}
+# A `raise` in one of these modules is no decision of the subject's. torch's optimizers can be
+# subjects themselves, so only their base class counts.
+_MACHINERY = re.compile(r"gradgauge\.|torch\.(?!optim\.(?!optimizer))|numpy\.|scipy\.")
 
 
 class UsageError(ValueError):
@@ -33,6 +38,28 @@ class Unavailable(Exception):
     >>> def make(generator):
     ...     raise Unavailable("this workload needs the package transformers")
     """
+
+
+class Refusal(Exception):
+    """The harness has recognised that a subject does not offer something."""
+
+
+def is_deliberate(error: BaseException) -> bool:
+    """Return whether an explicit `raise` or `assert` in the subject's own code is behind an error.
+
+    A `ValueError` from unpacking a tuple, or from inside a library that the subject misused, is an
+    accident. `torch._assert` and `torch._check` count as the caller's own `assert`.
+    """
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    if trace is None or isinstance(error, Refusal):
+        return isinstance(error, Refusal)
+    code, module = trace.tb_frame.f_code, str(trace.tb_frame.f_globals.get("__name__"))
+    if module == "torch":
+        return code.co_name in ("_assert", "_check_with")
+    foreign = _MACHINERY.match(module) or module.partition(".")[0] in sys.stdlib_module_names
+    return dis.opname[code.co_code[trace.tb_lasti]] == "RAISE_VARARGS" and not foreign
 
 
 def describe(error: BaseException) -> str:

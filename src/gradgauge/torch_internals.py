@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -33,6 +33,15 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return _pytree.tree_map(function, tree)
+
+
+def unlimited_recompilation() -> AbstractContextManager[Any]:
+    """Keep `torch.compile` compiling, where it would give up and run the code eagerly."""
+    if SLOW_IMPORT not in sys.modules:
+        return nullcontext()
+    limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), sys.maxsize)
+    patched: AbstractContextManager[Any] = torch._dynamo.config.patch(limits)
+    return patched
 
 
 def version(tensor: Tensor) -> int:

@@ -118,6 +118,7 @@ class FromExample:
     rebuilt: Callable[[Inputs], Call]  # The example, with these tensors in place of its own.
     perturbed: Sequence[str]  # The tensors whose rounding the function cannot help.
     random: bool
+    missing: Sequence[str] = ()  # The parameters that only the trusted module has.
 
 
 @dataclass(frozen=True, kw_only=True)

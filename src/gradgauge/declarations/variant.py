@@ -104,16 +104,27 @@ class Variant:
         return self.load()(*args, **kwargs)
 
 
-def with_state(target: Callable[..., Any], state: Any) -> Callable[..., Any]:
+def with_state(
+    target: Callable[..., Any],
+    state: Any,
+    names: Mapping[str, str] | None = None,
+    constants: Mapping[str, torch.Tensor] | None = None,
+) -> Callable[..., Any]:
+    """Make a module use, and update, the tensors in `state` in place of its own.
+
+    `names` gives the module's own name for each entry. By default the entries go by name, or else
+    in order. `constants` are further buffers, whose updates are not kept.
+    """
     if not (state and isinstance(target, torch.nn.Module)):
         return target
-    own = module_state(target)
-    names = dict(zip(state, state if state.keys() <= own.keys() else own, strict=False))
+    if names is None:
+        own = module_state(target)
+        names = dict(zip(state, state if state.keys() <= own.keys() else own, strict=False))
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        renamed = {names[name]: tensor for name, tensor in state.items()}
+        renamed = {**(constants or {}), **{theirs: state[name] for name, theirs in names.items()}}
         result = torch.func.functional_call(target, renamed, args, kwargs)
-        state.update({name: renamed[names[name]] for name in state})  # It may replace a buffer.
+        state.update({name: renamed[names[name]] for name in names})  # It may replace a buffer.
         return result
 
     return call

@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -60,7 +60,8 @@ class Differentiator:
         self._calling = calling or Calling()
         self._function = partial(load(call.state), **options)
         self._forward = partial(self._function, *call.args.values(), **call.kwargs)
-        self._buffers = [name for name, x in call.state.items() if not x.requires_grad]
+        state = call.state.items()  # A module's constants are nested, and are no results.
+        self._buffers = [n for n, x in state if isinstance(x, Tensor) and not x.requires_grad]
         tensors = call.tensors().items()
         marked = {name: x.requires_grad_(name in differentiated) for name, x in tensors}
         self.leaves = {name: x for name, x in marked.items() if name in differentiated}
@@ -127,12 +128,7 @@ class Differentiator:
         outcome = self.run(retain_graph=True)
         self.upstream = {name: x.detach().requires_grad_() for name, x in self.upstream.items()}
         gradients = self.backward(outcome, create_graph=True).gradients.values()
-        waiting, seen = [gradient.grad_fn for gradient in gradients], set()
-        while waiting:
-            if (node := waiting.pop()) is not None and node not in seen:
-                seen.add(node)
-                waiting += [earlier for earlier, _ in node.next_functions]
-        return any(node.name().endswith("::Error") for node in seen)
+        return any(node.name().endswith("::Error") for node in _graph(gradients))
 
     def _upstream_for(self, like: Tensor, name: str) -> Tensor:
         weights, calling = self._weights(like, name), self._calling
@@ -153,6 +149,21 @@ class Differentiator:
         sizes = torch.randint(8, 17 if like.numel() > 1 else 15, like.shape, generator=generator)
         signs = torch.randint(2, like.shape, generator=generator) * 2 - 1
         return (sizes * signs / 16).to(like.dtype).to(like.device)
+
+
+def has_custom_backward(results: Iterable[Tensor]) -> bool:
+    """Return whether anyone has written a backward pass by hand on the way to these results."""
+    by_hand = torch.autograd.function.BackwardCFunction
+    return any(isinstance(node, by_hand) or "CppNode" in node.name() for node in _graph(results))
+
+
+def _graph(results: Iterable[Tensor]) -> set[Any]:
+    waiting, seen = [x.grad_fn for x in results], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return seen
 
 
 def refuses_second_derivatives(error: Exception) -> bool:

@@ -24,8 +24,9 @@ from gradgauge.drivers.autodiff import (
 from gradgauge.drivers.base import Clock, Driver, Outputs, Prepared
 from gradgauge.drivers.function_runs import FunctionRuns
 from gradgauge.drivers.grading import Grader
+from gradgauge.drivers.own_derivative import check_own_derivative
 from gradgauge.drivers.timed_calls import TimedCalls
-from gradgauge.errors import describe, explain, locate
+from gradgauge.errors import Refusal, describe, explain, is_deliberate
 from gradgauge.inputs.call import Inputs, on_host
 from gradgauge.torch_internals import operator_arguments
 
@@ -35,7 +36,7 @@ _REMEDY = (
     "torch.autograd.function.once_differentiable"
 )
 # What an author raises on purpose, for inputs that a function does not support.
-_REFUSALS = (ValueError, AssertionError, NotImplementedError)
+_REFUSALS = (ValueError, AssertionError, NotImplementedError, Refusal)
 
 _UNREPEATABLE = "does not have a deterministic implementation"  # In a warning of torch's.
 
@@ -66,7 +67,7 @@ class FunctionDriver(Driver[FunctionRoutine]):
         try:
             return super().checks(variant, thorough=thorough)
         except Exception as error:
-            on_purpose = isinstance(error, _REFUSALS) and locate(error)
+            on_purpose = isinstance(error, _REFUSALS) and is_deliberate(error)
             excused = on_purpose and not self.workload.calling.upstream_layout
             if not (derived and (excused or self._baseline == [])):
                 raise
@@ -90,6 +91,8 @@ class FunctionDriver(Driver[FunctionRoutine]):
         if not self.routine.from_example or not self.workload.generated:
             side_effects.append(self._check_second_call(variant, bound, first))
             further += [*self._check_second_derivatives(variant), *self._check_operator(variant)]
+        if self.routine.from_example and self.routine.oracle_is_subject:
+            further += check_own_derivative(self._runs)
         further += self._grader.check_ties(first, checks)
         further += [*self._check_invariants(variant, first), *side_effects]
         return checks + [replace(check, optional=True) for check in further]
@@ -111,6 +114,9 @@ class FunctionDriver(Driver[FunctionRoutine]):
         routine, got = self.routine, on_host(outcome)
         finite = not self.may_lie_outside_the_domain(variant) and self.is_own_oracle(variant)
         checks = [self._check_types(variant, outcome)]
+        if variant.role == "subject" and routine.from_example and routine.from_example.missing:
+            lacking = f"only the trusted module has {', '.join(routine.from_example.missing)}"
+            checks.insert(0, Check.that("parameters", False, lacking))
         if routine.bound is not None:
             checks += self._grader.check_results(got, self._expected, routine.bound, finite)
         for name, gradient in got.gradients.items():

@@ -16,7 +16,8 @@ from gradgauge.declarations.variant import Variant, with_state
 from gradgauge.declarations.workload import Workload
 from gradgauge.devices import Device
 from gradgauge.drivers.autodiff import Differentiator, Outcome, other_values
-from gradgauge.drivers.precision import Trace, in_float64
+from gradgauge.drivers.precision import Trace, in_float64, uncompiled
+from gradgauge.errors import Refusal
 from gradgauge.inputs.call import Call
 from gradgauge.torch_internals import map_tensors
 
@@ -83,7 +84,7 @@ class FunctionRuns:
         load = oracle.load if isinstance(oracle, Variant) else partial(with_state, oracle)
         calling = replace(self.workload.calling, upstream_layout="")
         bound = self._differentiator(load, call.to("cpu", torch.float64), calling)
-        dtypes = self.traced(act, call)[1].random_dtypes if self.random else ()
+        dtypes = self._random_dtypes(act, call) if self.random else ()
         self.seed()
         with in_float64(dtypes, noise) if self.routine.from_example else nullcontext():
             return act(bound)
@@ -98,8 +99,14 @@ class FunctionRuns:
         bound = self.bind(oracle, call, "cpu")
         bound.upstream = rehearsal.upstream  # Making it would look like a rounding.
         self.seed()
-        with Trace() as trace:
+        with uncompiled(), Trace() as trace:
             return act(bound), trace
+
+    def _random_dtypes(self, act: Callable[[Differentiator], Any], call: Call) -> list[torch.dtype]:
+        """Return the dtype of each random draw, which does not depend on the inputs' values."""
+        pairs = zip(call.tensors().values(), self.call.tensors().values(), strict=True)
+        narrow = (x.detach().to(like.dtype).requires_grad_(x.requires_grad) for x, like in pairs)
+        return self.traced(act, call.with_tensors(narrow))[1].random_dtypes
 
     def _differentiator(self, load: Any, call: Call, calling: Any) -> Differentiator:
         options, in_place = self.workload.options, self.routine.in_place
@@ -121,7 +128,7 @@ def _backward_twice(bound: Differentiator, outcome: Outcome) -> Outcome:
         second = bound.backward(outcome)
     except RuntimeError as error:
         if re.search("retain_graph|twice|second time|only once", str(error)):
-            raise NotImplementedError(str(error)).with_traceback(error.__traceback__) from None
+            raise Refusal(str(error)).with_traceback(error.__traceback__) from None
         raise
     # Whichever of the two the second pass has spoilt is the one to compare with the oracle.
     return second if identical(first, kept) else Outcome(*outcome[:2], first)

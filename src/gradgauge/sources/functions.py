@@ -21,7 +21,7 @@ from gradgauge.errors import UsageError, explain
 from gradgauge.inputs.call import DTYPES, Call, Inputs, narrowest_dtype
 from gradgauge.inputs.example import Axes, Example
 from gradgauge.inputs.tensor_files import listing
-from gradgauge.sources import variations
+from gradgauge.sources import modules, variations
 from gradgauge.sources.signatures import positional_names, variants_for
 from gradgauge.sources.targets import Targets, label, load_or_refuse
 from gradgauge.sources.variations import Deriver, Variation
@@ -39,7 +39,8 @@ class Usage(TypedDict, total=False):
     builds: bool  # Whether the subject is a module's class, to be built from the options.
     order: Sequence[str]  # The inputs that go by position.
     trusted_order: Sequence[str]  # Where the trusted function has the same names in another order.
-    state: Sequence[str]  # The parameters and buffers that both modules get.
+    shared: Mapping[str, str]  # The tensors that both modules get, with the trusted one's names.
+    missing: Sequence[str]  # The parameters that only the trusted module has.
     dtype: str
     uniform: bool  # Whether every float is cast to that dtype.
     gradients: Sequence[str]
@@ -72,15 +73,14 @@ class _Function:
             usage.get("builds", False),
             usage.get("order", ()),
             usage.get("trusted_order", ()),
+            usage.get("shared", {}),
         )
 
     def call(self) -> Call:
-        order, names = self.usage["order"], self.usage.get("state", ())
-        state = module_state(self.variants[0].resolved()) if names else {}
+        order = self.usage["order"]
+        state = modules.state_of(self.variants) if "shared" in self.usage else {}
         kwargs = {name: value for name, value in self.inputs.items() if name not in order}
-        call = Call(
-            {name: self.inputs[name] for name in order}, kwargs, {n: state[n] for n in names}
-        )
+        call = Call({name: self.inputs[name] for name in order}, kwargs, state)
         call = call.to("cpu", DTYPES[self.usage["dtype"]] if self.usage.get("uniform") else None)
         for path, tensor in call.tensors().items() if "gradients" in self.usage else ():
             tensor.requires_grad_(path in self.usage["gradients"])
@@ -109,7 +109,7 @@ def examine_function(targets: Targets, inputs: Inputs) -> Usage:
         subject, trusted, label(targets.target), inputs, function.options
     )
     if isinstance(subject, nn.Module) and isinstance(trusted, nn.Module):
-        usage["state"] = _shared_state(module_state(subject), module_state(trusted))
+        notes += _share_state(function, subject, trusted)
     elif isinstance(subject, nn.Module) and module_state(subject):
         notes.append("The trusted code is no module, so parameters and buffers are not checked.")
     call = function.call()
@@ -120,7 +120,7 @@ def examine_function(targets: Targets, inputs: Inputs) -> Usage:
     _find_side_effects(function, call := function.call())
 
     floats = {path: x for path, x in call.tensors().items() if x.is_floating_point()}
-    given = {path: x for path, x in floats.items() if path not in call.state}
+    given = {path: x for path, x in floats.items() if path in Call(call.inputs).tensors()}
     wanted = [path for path, x in given.items() if x.requires_grad] or list(given)
     gradients = [path for path in wanted if _has_gradient(function, call, path)]
     if constant := ", ".join(path for path in wanted if path not in gradients):
@@ -132,7 +132,8 @@ def examine_function(targets: Targets, inputs: Inputs) -> Usage:
     example = function.example
     deriver = Deriver(example, partial(_attempt, function))
     free = dict.fromkeys([*example.varied, *usage["gradients"]])
-    usage["perturbed"] = [path for path in free if path not in example.masks]
+    constants = [p for p, x in floats.items() if p not in given and p not in call.state and x.any()]
+    usage["perturbed"] = [path for path in free if path not in example.masks] + constants
     usage["variations"] = deriver.variations(random=usage["random"], in_place=usage["in_place"])
     return usage | {"axes": deriver.axes, "searched": example.varied, "notes": notes}
 
@@ -177,7 +178,11 @@ def declare_function(targets: Targets, usage: Usage, inputs: Inputs) -> Function
         workloads=[replace(captured, dtypes=(dtype,))],
         hard=[captured, *derived, searched],
         from_example=FromExample(
-            ordinary, partial(_rebuilt, function), usage["perturbed"], usage["random"]
+            ordinary,
+            partial(_rebuilt, function),
+            usage["perturbed"],
+            usage["random"],
+            usage.get("missing", ()),
         ),
     )
 
@@ -213,17 +218,19 @@ def _rebuilt(function: _Function, tensors: Inputs) -> Call:
     return function.example.rebuilt(tensors)
 
 
-def _shared_state(mine: dict[str, Tensor], theirs: dict[str, Tensor]) -> list[str]:
-    """By name, or else in order."""
-    by_name = [name for name, x in mine.items() if name in theirs and x.shape == theirs[name].shape]
-    if all(name in by_name for name, x in mine.items() if isinstance(x, nn.Parameter)):
-        return by_name
-    if [x.shape for x in mine.values()] == [x.shape for x in theirs.values()]:
-        return list(mine)
-    raise UsageError(
-        "the two modules must have the same parameters, by name or in order. The subject has "
-        f"{listing(mine)}, and the trusted module {listing(theirs) or 'none'}"
-    )
+def _share_state(function: _Function, subject: nn.Module, trusted: nn.Module) -> list[str]:
+    """Decide which tensors both modules get, and return the notes for the report."""
+    usage, given = function.usage, function.call()
+    call = replace(given, kwargs={**given.kwargs, **function.options})
+    reordered = {name: call.args[name] for name in usage["trusted_order"] or call.args}
+    shared = modules.shared_tensors(subject, trusted, call, replace(call, args=reordered))
+    usage["shared"], usage["missing"] = shared, modules.missing_parameters(trusted, shared)
+    if differing := ", ".join(modules.differing_constants(subject, trusted, shared)):
+        return [
+            f"The two modules hold other values in {differing}. Training does not change such a "
+            "buffer, so each module keeps its own. If it was learned, load it into both."
+        ]
+    return []
 
 
 def _runs(function: _Function, call: Call) -> bool:

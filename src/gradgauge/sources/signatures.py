@@ -3,48 +3,43 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 
-from gradgauge.declarations.variant import Variant, with_state
+from gradgauge.declarations.variant import Variant
 from gradgauge.errors import UsageError
 from gradgauge.inputs.call import Call, Inputs
 from gradgauge.inputs.tensor_files import listing
+from gradgauge.sources.modules import AnyFunction
 from gradgauge.sources.targets import Targets
 from gradgauge.torch_internals import operator_arguments
 
 
-@dataclass(frozen=True)
-class _BuiltModule(Variant):
-    """Its target is a module's class, and its options are the constructor's."""
-
-    def resolved(self) -> Any:
-        target = super().resolved()
-        with torch.random.fork_rng(devices=()):
-            torch.default_generator.manual_seed(0)
-            return target(**self.options) if isinstance(target, type) else target
-
-    def load(self, state: Mapping[str, Any] | None = None) -> Callable[..., Any]:
-        bound = with_state(self.resolved(), state)
-        return bound if self.adapter is None else partial(self.adapter, bound)
-
-
 def variants_for(
-    targets: Targets, builds: bool, order: Sequence[str], trusted_order: Sequence[str]
+    targets: Targets,
+    builds: bool,
+    order: Sequence[str],
+    trusted_order: Sequence[str],
+    shared: Mapping[str, str],
 ) -> list[Variant]:
+    """Return the subject and the trusted code, ready to be called with the same arguments.
+
+    `shared` maps the subject's names of the tensors that both modules get to the trusted one's.
+    """
     variants = targets.variants()
     if trusted_order:
         places = [list(order).index(name) for name in trusted_order]
         variants[-1] = replace(variants[-1], adapter=partial(_reordered, places))
-    if not builds:
-        return variants
-    copies = ({key.name: getattr(each, key.name) for key in fields(each)} for each in variants)
-    modules = (_BuiltModule(**each) for each in copies)
-    return [replace(each, options={**targets.options, **each.options}) for each in modules]
+    if builds:
+        variants = [replace(each, options={**targets.options, **each.options}) for each in variants]
+    names = [{name: name for name in shared}, shared]
+    return [
+        AnyFunction(**vars(each), builds=builds, names=own)
+        for each, own in zip(variants, names, strict=False)
+    ]
 
 
 def positional_names(

@@ -1,9 +1,7 @@
 """Constructing an optimizer as its author meant: from parameters, a model or another optimizer."""
 
-import dis
 import inspect
 import re
-import traceback
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gradgauge.declarations.variant import Variant, resolve
-from gradgauge.errors import Unavailable
+from gradgauge.errors import Unavailable, is_deliberate
 
 _USUAL_RATE = 1e-3
 _MODEL = ("model", "module", "net", "network")
@@ -55,17 +53,8 @@ def takes_groups(target: Any) -> bool:
 
 def is_refusal(error: BaseException) -> bool:
     """Whether the optimizer's own code chose to raise it, or lacks an option."""
-    if isinstance(error, TypeError) and re.search("keyword argument", str(error)):
-        return True
-    trace = error.__traceback__
-    while trace and trace.tb_next:
-        trace = trace.tb_next
-    if trace is None:
-        return False
-    raised = dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
-    modules = [str(f.f_globals.get("__name__")) for f, _ in traceback.walk_tb(error.__traceback__)]
-    library = re.match(r"gradgauge\.|torch\.(?!optim\.(?!optimizer))", modules[-1])
-    return raised and not library
+    lacks_an_option = isinstance(error, TypeError) and "keyword argument" in str(error)
+    return lacks_an_option or is_deliberate(error)
 
 
 def as_model(params: Iterable[Tensor]) -> nn.Module:

@@ -1,48 +1,23 @@
-"""Checking that a custom Function's backward pass is the derivative of its forward pass.
-
-Both passes run in float64 on the CPU, so that only the formula is judged. The derivative comes from
-central differences along a few directions, since a forward pass may be opaque to autograd.
-"""
+"""Checking a recorded call of a custom Function against differences of its forward pass."""
 
 import copy
-import math
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradgauge.accuracy.checks import Check
-from gradgauge.accuracy.comparison import Piece, compare
-from gradgauge.accuracy.tensors import all_finite, l2, magnitudes, masked_places, signed_noise
-from gradgauge.accuracy.tolerances import by_norm
+from gradgauge.accuracy.tensors import all_finite
 from gradgauge.declarations.recorded import DerivativeRoutine
 from gradgauge.declarations.variant import Variant
+from gradgauge.drivers.differences import Differences, Point
 from gradgauge.drivers.recorded.base import RecordedDriver
 from gradgauge.drivers.recorded.sandbox import NotReplayable, sandboxed
 from gradgauge.errors import explain
 from gradgauge.inputs.call import Call, named_leaves
 from gradgauge.inputs.snapshots import laid_out, widened
 from gradgauge.torch_internals import map_leaves
-
-Point = dict[str, Tensor]  # The differentiated inputs, by path.
-_FIRST_DIRECTIONS, _ALL_DIRECTIONS = 2, 5
-_REMEDY = "If it is inexact on purpose, as a straight-through estimator is, list it as known"
-
-
-class _Scales(NamedTuple):
-    """Each is a share of an element's size."""
-
-    jitter: float  # It moves the inputs off kinks and ties, where any subgradient is right.
-    step: float
-    tolerance: float
-    roundoff: float
-
-
-_IN_FLOAT64 = _Scales(2.0**-12, 2.0**-28, 1e-4, 2.0**-53)
-# For a forward pass that leaves torch, and computes in float32 there.
-_IN_FLOAT32 = _Scales(2.0**-5, 2.0**-9, 1e-2, 2.0**-24)
 
 
 class DerivativeDriver(RecordedDriver[DerivativeRoutine]):
@@ -51,9 +26,7 @@ class DerivativeDriver(RecordedDriver[DerivativeRoutine]):
 
     def check(self, variant: Variant) -> list[Check]:
         try:
-            checks = self._checks(_IN_FLOAT64)
-            if not all(check.status == "ok" for check in checks) and self._rounds_to_float32:
-                checks = self._checks(_IN_FLOAT32)
+            checks = self._checks()
         except NotReplayable as error:
             return [Check.unchecked("derivative", str(error))]
         except Exception as error:
@@ -62,95 +35,20 @@ class DerivativeDriver(RecordedDriver[DerivativeRoutine]):
         vouched = any(check.status == "ok" for check in checks)
         return [replace(check, optional=vouched) for check in checks]
 
-    def _checks(self, scales: _Scales) -> list[Check]:
-        self._generator = torch.Generator().manual_seed(self.seed)
+    def _checks(self) -> list[Check]:
         if not all_finite(self.call.state):
             raise NotReplayable("it inherits NaN or infinity")
-        # Uneven, since the gradient of a sum hides a backward pass that ignores or mixes it.
-        self._upstream = {
-            name: _relaid(widened(x) * self._noise(x).abs(), x)
-            for name, x in self.call.state.items()
-        }
+        upstream = {name: widened(x) for name, x in self.call.state.items()}
         given = {p: widened(x) for p, x in self.call.tensors().items() if x.requires_grad}
-        if any(x.is_complex() for x in (*given.values(), *self._upstream.values())):
+        if any(x.is_complex() for x in (*given.values(), *upstream.values())):
             raise NotReplayable("it is a function of complex numbers")
-        sizes = {path: _sizes(x) for path, x in given.items()}
-        # Towards zero, and from zero upwards, so as to stay in the usual domains.
-        point = {
-            path: x + scales.jitter * sizes[path] * self._noise(x).abs() * (1 - 2 * (x > 0))
-            for path, x in given.items()
-        }
-        values, gradients = self._run(point, differentiate=True)
-        self._rounds_to_float32 = any(map(_has_just_float32_digits, values.values()))
-        size = math.hypot(
-            *(l2((x * self._upstream[n]).nan_to_num(0, 0, 0)) for n, x in values.items())
-        )
-        noise = 8 * scales.roundoff * size / scales.step
-        return [
-            self._check_one(point, path, gradients[path], sizes[path], scales, noise)
-            for path in point
-            if point[path].numel()
-        ]
+        return Differences(self._run, given, upstream, self.seed).checks()
 
-    def _check_one(
-        self, point: Point, path: str, gradient: Tensor, size: Tensor, scales: _Scales, noise: float
-    ) -> Check:
-        quantity = f"gradient of {path}"
-        claims, slopes, doubts = list[float](), list[float](), list[float]()
-        gradient = gradient.masked_fill(size == 0, 0)
-
-        def judge(slack: Tensor) -> Check:
-            got, want = (torch.tensor(each, dtype=torch.float64) for each in (claims, slopes))
-            scale = max(l2(want), l2(gradient * size) * math.sqrt(len(slopes)))
-            limit = by_norm(scales.tolerance, scale, "the gradient's size")
-            return compare(quantity, [Piece("", got, want, slack + noise)], [limit], scale)
-
-        directions = []
-        for direction, weight in self._directions(gradient, size):
-            directions.append((direction, weight))
-            claims.append(weight * float((gradient * direction).sum()))
-            slopes.append(weight * self._slope(point, path, direction, scales.step))
-            if (
-                len(slopes) == _FIRST_DIRECTIONS
-                and (check := judge(torch.zeros(()))).status == "ok"
-            ):
-                return replace(check, msprobe=None)
-        # A jump, a kink or noise shows as a slope that depends on the step.
-        for (direction, weight), slope in zip(directions, slopes, strict=True):
-            doubts.append(
-                abs(weight * self._slope(point, path, direction, 2 * scales.step) - slope)
-            )
-        doubt = torch.tensor(doubts, dtype=torch.float64)
-        check = replace(judge(4 * doubt.clamp_min(doubt.nanmedian())), msprobe=None)
-        if check.passed:
-            return check
-        worst = max(range(len(slopes)), key=lambda n: abs(claims[n] - slopes[n]) - 4 * doubts[n])
-        detail = (
-            f"along one direction the backward pass gives a slope of {claims[worst]:.6g}, and the "
-            f"forward pass has {slopes[worst]:.6g}"
-        )
-        return replace(check, detail=detail, remark=_REMEDY)
-
-    def _directions(self, gradient: Tensor, size: Tensor) -> Iterator[tuple[Tensor, float]]:
-        """Each with a weight that makes their slopes alike. The first shows a wrong scale best."""
-        signs = gradient.nan_to_num(0).sign()
-        yield size * (_symmetric(signs) if _is_symmetric(size) else signs), size.numel() ** -0.5
-        for _ in range(_ALL_DIRECTIONS - 1):
-            yield size * self._noise(size), 1.0
-
-    def _slope(self, point: Point, path: str, direction: Tensor, step: float) -> float:
-        up, down = (
-            self._run(point | {path: point[path] + shift * direction})[0] for shift in (step, -step)
-        )
-        changes = ((x - down[name]).masked_fill_(x == down[name], 0) for name, x in up.items())
-        weights = (self._upstream[name] for name in up)
-        return sum(float((x * w).sum()) for x, w in zip(changes, weights, strict=True)) / (2 * step)
-
-    def _run(self, point: Point, differentiate: bool = False) -> tuple[Point, Point]:
-        """The results that have an upstream gradient, and if asked for, the gradients."""
+    def _run(self, point: Point, weights: Point | None) -> tuple[Point, Point]:
+        """The results that have an upstream gradient, and with `weights` the gradients."""
         given = Call(self.call.args, self.call.kwargs)
         tensors = {p: _relaid(point.get(p, widened(x)), x) for p, x in given.tensors().items()}
-        upstream = {name: _relaid(x, x) for name, x in self._upstream.items()}
+        upstream = {name: _relaid(x, self.call.state[name]) for name, x in (weights or {}).items()}
         call = given.with_tensors(tensors.values())
         call = call.replacing(map_leaves(_own_copy, call.inputs))
         is_class = isinstance(self.target, type)
@@ -163,9 +61,9 @@ class DerivativeDriver(RecordedDriver[DerivativeRoutine]):
             )
             apply = self.target.apply if is_class else self.target
             results = named_leaves("value", apply(*call.args.values(), **call.kwargs))
-            outputs = {name: results[name] for name in upstream}
+            outputs = {name: results[name] for name in self.call.state}
             values = {name: x.detach().double().clone() for name, x in outputs.items()}
-            if not differentiate:
+            if weights is None:
                 return values, {}
             gradients = torch.autograd.grad(
                 list(outputs.values()), list(leaves.values()), list(upstream.values()),
@@ -173,37 +71,11 @@ class DerivativeDriver(RecordedDriver[DerivativeRoutine]):
             )  # fmt: skip
         return values, dict(zip(leaves, gradients, strict=True))
 
-    def _noise(self, like: Tensor) -> Tensor:
-        """A backward pass for symmetric matrices need only be right among them."""
-        noise = signed_noise(like.shape, self._generator)
-        return _symmetric(noise) if _is_symmetric(like) else noise
-
-
-def _has_just_float32_digits(x: Tensor) -> bool:
-    """A quantiser's results have fewer."""
-    last_bits = x[x != 0].float().view(torch.int32) & 0b1111
-    return x.equal(x.float().double()) and bool(last_bits.bool().double().mean() > 0.5)
-
-
-def _sizes(x: Tensor) -> Tensor:
-    masked = masked_places(x)
-    return magnitudes(x) if masked is None else magnitudes(x).masked_fill_(masked, 0)
-
 
 def _relaid(values: Tensor, like: Tensor) -> Tensor:
     """A copy with the real tensor's strides, on which a wrong backward pass may depend."""
     strides = values.contiguous().stride() if 0 in like.stride() else like.stride()
     return laid_out(values, strides, 0, "cpu")
-
-
-def _is_symmetric(x: Tensor) -> bool:
-    if x.dim() < 2 or x.shape[-1] != x.shape[-2] or not x.numel():
-        return False
-    return bool(x.min() < x.max()) and l2((x - x.mT).double()) <= 1e-5 * l2(x.double())
-
-
-def _symmetric(x: Tensor) -> Tensor:
-    return x.triu() + x.triu(1).mT
 
 
 def _own_copy(value: Any) -> Any:
