@@ -19,6 +19,7 @@ from gradgauge.declarations.routine import Routine
 from gradgauge.declarations.variant import Variant
 from gradgauge.drivers import versions
 from gradgauge.drivers.base import Driver
+from gradgauge.execution.fixes import without_the_fix
 from gradgauge.inputs.call import Call
 from gradgauge.results.records import Result
 
@@ -46,20 +47,28 @@ def save(folder: Path, routine: Routine, group: Group, **how: Any) -> list[Resul
 
 
 def compare(
-    folder: Path, limits: dict[str, list[float]], routine: Routine, group: Group, **how: Any
+    folder: Path, limits: dict[str, list[Any]], routine: Routine, group: Group, **how: Any
 ) -> list[Result]:
-    """On the inputs that the other version had. Each result has one check."""
+    """Compare with the other version's outputs, on the inputs that it had.
+
+    Each result's first check is of the whole difference. If that fails and the commit holds a fix,
+    a second check is of the part that the fix does not explain.
+    """
     parts, options = _load(_file(folder, group))
     alike = options == _options(routine, group)
     workload = replace(routine.workload(group.setting.workload), make=lambda _: Call(*parts))
 
     def visit(driver: Driver[Routine], variant: Variant, result: Result) -> None:
-        check = Check.unchecked("results", "the two versions get different options")
-        if alike:
-            theirs, exact = _load(_file(folder, group, variant.name))
-            share, error = limits[case_name(group, variant.name)]
-            check = versions.difference(driver, variant, theirs, exact, share, error)
-        result.judge([check])
+        if not alike:
+            result.judge([Check.unchecked("results", "the two versions get different options")])
+            return
+        theirs, exact = _load(_file(folder, group, variant.name))
+        share, error, room = limits[case_name(group, variant.name)]
+        checks = [versions.difference(driver, variant, theirs, exact, share, error)]
+        if room and not checks[0].passed:
+            rest = without_the_fix(driver, variant, theirs, exact, share, room)
+            checks.append(versions.difference(driver, variant, rest, exact, share, error))
+        result.judge(checks)
 
     on_theirs = replace(routine, workloads=[workload], hard=())
     return engine.evaluate(on_theirs, group, (), visit=visit, **how)

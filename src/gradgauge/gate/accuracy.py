@@ -1,13 +1,16 @@
 """Comparing what two versions compute: on further inputs, and with each other."""
 
+import math
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from gradgauge.accuracy.checks import WORST, Check
 from gradgauge.cases import Group
 from gradgauge.declarations.project import Project
 from gradgauge.declarations.routine import Routine
+from gradgauge.execution.fixes import OTHER_OUTPUTS
 from gradgauge.execution.outputs import case_name
 from gradgauge.execution.server import scratch_folder
 from gradgauge.gate.changes import Change
@@ -70,9 +73,9 @@ class Accuracy:
             if change.base.outputs != change.head.outputs
             if (change.subject[0], change.head.setting.dtype) in dtypes
         ]
+        mended = {change.subject for change in changes if change.mended_checks}
         for _, batch in groupby(differing, self._batch):
-            self._compare({change.case: change for change in batch})
-        self._recognise_fixes(changes)
+            self._compare({change.case: change for change in batch}, mended)
 
     def _batch(self, change: Change) -> object:
         """The outputs of a real model are large, so they go to the disk one case at a time."""
@@ -80,9 +83,13 @@ class Accuracy:
         large = not change.accuracy_only or self._is_for_timing(Group(setting, ()))
         return change.key if large else setting.routine
 
-    def _compare(self, changes: dict[Case, Change]) -> None:
+    def _compare(self, changes: dict[Case, Change], mended: Collection[object]) -> None:
         limits = {
-            case_name(Group(setting, ()), name): [change.thresholds.results, _rounding(change)]
+            case_name(Group(setting, ()), name): [
+                change.thresholds.results,
+                _rounding(change),
+                self._room_for_a_fix(change) if change.subject in mended else None,
+            ]
             for (setting, name), change in changes.items()
         }
         with tempfile.TemporaryDirectory(dir=scratch_folder()) as folder:
@@ -93,19 +100,28 @@ class Accuracy:
             found |= self.base.results(saved, request, self.jobs)
         for case, change in changes.items():
             if found[case].checks:
-                (change.difference,) = found[case].checks
+                whole, *unexplained = found[case].checks
+                change.fixed = any(check.passed for check in unexplained)
+                change.difference = whole if change.fixed else found[case].checks[-1]
             elif not change.regressions():
                 change.doubt = f"its results differ from the base's, and then: {found[case].reason}"
 
-    def _recognise_fixes(self, changes: list[Change]) -> None:
-        """A fix also moves results that were within their bound, or that no oracle can judge."""
-        mended = {change.subject for change in changes if change.mends_a_result}
-        for change in changes:
-            trusted = not self.routines[change.subject[0]].oracle_is_subject
-            vouched = change.head.status != "failed" and (trusted or change.accuracy_only)
-            change.fixed = change.results_differ and (
-                change.mends_a_result or (change.subject in mended and vouched)
+    def _room_for_a_fix(self, change: Change) -> dict[str, float]:
+        """Return the share of its norm by which a fix may move each of the case's outputs."""
+        routine = self.routines[change.subject[0]]
+        before = {check.quantity: check for check in change.base.checks}
+        if routine.oracle_is_subject or routine.variant(change.subject[1]).target is routine.oracle:
+            # The head agrees with itself whatever it computes, so only the base's fault counts.
+            mended = {check.quantity: _reach_of_mending(check) for check in change.mended_checks}
+            return (
+                dict.fromkeys(before, 0.0) | mended | {OTHER_OUTPUTS: max([0.0, *mended.values()])}
             )
+        worse = {check.quantity for check in change.less_accurate_checks}
+        confirmed = {
+            c.quantity: c.status == "ok" and c.quantity not in worse for c in change.head.checks
+        }
+        confirmed[OTHER_OUTPUTS] = change.head.status == "ok" and not worse
+        return {name: math.inf if holds else 0.0 for name, holds in confirmed.items()}
 
     def _checked(self, side: Side, groups: Sequence[Group]) -> dict[Case, Result]:
         found: dict[Case, Result] = {}
@@ -121,6 +137,14 @@ class Accuracy:
         return bool(routine.hard) and any(
             w.name == group.setting.workload for w in routine.workloads
         )
+
+
+def _reach_of_mending(fault: Check) -> float:
+    """Mending an error moves a result by about that error. A NaN says nothing of other elements."""
+    if fault.error is None:
+        return math.inf
+    errors = [fault.error, *(error for _, error in fault.curve or ())]
+    return 2 * max((error for error in errors if error < WORST), default=0.0)
 
 
 def _rounding(change: Change) -> float:

@@ -77,15 +77,31 @@ class Change:
         return self.difference is not None and not self.difference.passed
 
     @property
-    def mends_a_result(self) -> bool:
-        """Whether a check with a limit fails at the base and holds at the head."""
+    def mended_checks(self) -> list[Check]:
+        """The base's failed checks of a result that hold at the head."""
         held = {check.quantity for check in self.head.checks if check.passed and not check.skipped}
-        return any(
-            not check.passed
+        return [
+            check
+            for check in self.base.checks
+            if not check.passed
             and (check.limit or check.error is not None)
             and (check.quantity in held or self.head.status == "ok")
-            for check in self.base.checks
-        )
+        ]
+
+    @property
+    def less_accurate_checks(self) -> list[Check]:
+        """The head's checks whose error has risen beyond the threshold."""
+        earlier = {check.quantity: check for check in self.base.checks}
+        ceiling = METRICS["error"].ceiling
+        assert ceiling is not None
+        return [
+            check
+            for check in self.head.checks
+            if (before := earlier.get(check.quantity))
+            and before.error is not None
+            and check.error is not None
+            and check.error > ceiling(self.thresholds, max(before.error, before.noise_floor))
+        ]
 
     @property
     def note(self) -> str:
@@ -97,8 +113,10 @@ class Change:
         if self.doubt:
             return f"not compared, since {self.doubt}"
         if self.fixed and self.results_differ:
-            return "fixed" if base != "ok" else "its results changed with a fix"
-        if head == "ok" and self.difference and self.difference.skipped:
+            return "fixed" if self.mended_checks else "its results changed with a fix"
+        if self.results_differ and self.mended_checks:
+            return "a fault is mended, but that does not explain all of the change"
+        if head == "ok" and self.difference and self.difference.skipped and not self.mended_checks:
             return f"its results differ, but were not compared: {self.difference.skipped}"
         if head == "ok":
             return {"ok": "", "unchecked": "", "unavailable": "new"}.get(base, "fixed")
@@ -179,17 +197,11 @@ class Change:
     def _error_regressions(self) -> Iterator[Regression]:
         """Quantity by quantity, so that a large error in one hides no rise in another."""
         earlier = {check.quantity: check for check in self.base.checks}
-        ceiling = METRICS["error"].ceiling
-        assert ceiling is not None
-        for check in self.head.checks:
-            before = earlier.get(check.quantity)
-            if before is None or before.error is None or check.error is None:
-                continue
+        for check in self.less_accurate_checks:
+            before = earlier[check.quantity]
             # Among many small inputs, some error within its bound triples by chance.
-            if self.accuracy_only and (check.passed or before.passed):
-                continue
-            if check.error > ceiling(self.thresholds, max(before.error, before.noise_floor)):
-                yield Regression("error", before.error, check.error, check.quantity)
+            if not (self.accuracy_only and (check.passed or before.passed)):
+                yield Regression("error", before.error or 0.0, check.error or 0.0, check.quantity)
 
 
 def distinct_regressions(changes: list[Change]) -> list[tuple[Change, Regression, list[Change]]]:
