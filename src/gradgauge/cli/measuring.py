@@ -147,13 +147,13 @@ def _measure(
                     environment, plan.routines, own, request, workers, timed, starting, cards
                 ) as pool:
                     for results in pool:
-                        run.files |= pool.files
+                        folder.watch(pool.files)
                         yield results
 
         def on_the_cluster(address: str) -> Generator[list[Result], None, None]:
             with closing(evaluate_on(address, environment, left, request, timed)) as answers:
                 for results, digests, machine in answers:
-                    run.files |= digests
+                    folder.watch(digests)
                     if results:
                         starting(Group(results[0].setting, (), results[0].seed))
                         run.place(results, machine)

@@ -13,7 +13,6 @@ import os
 import re
 import signal
 import sys
-import sysconfig
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
@@ -36,12 +35,12 @@ from gradgauge.execution.tree import Tree
 from gradgauge.files import digest, relative_name
 from gradgauge.metrics import timing
 from gradgauge.results.records import Result, encode
+from gradgauge.results.watching import INSTALLED, PACKAGE
 from gradgauge.search.cutting import replay_and_shrink
 from gradgauge.sources.source import Source
 
 # What the worker is doing when it runs no variant.
 LOADING, SHARED_WORK = -2, -1
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 def serve(start: str, connection: Connection, pulse: Any) -> None:
@@ -93,7 +92,7 @@ def _exists(variant: Variant) -> bool:
 class Service:
     def __init__(self, source: Source, tree: Tree | None, connection: Connection, pulse: Any):
         self._source, self._tree, self._connection, self._pulse = source, tree, connection, pulse
-        self._known_modules = set(sys.modules)
+        self._preloaded, self._known_modules = set(sys.modules), set[str]()
         self._compiled: set[str] = set()
         if tree is not None:
             tree.activate()
@@ -224,7 +223,7 @@ class Service:
     def _users_files(self, files: list[str]) -> list[str]:
         assert self._tree is not None
         folder, harness = self._tree.folder, Path(engine.__file__).parent
-        paths = (Path(file) for file in files if not file.startswith((*_INSTALLED, "<")))
+        paths = (Path(file) for file in files if not file.startswith((*INSTALLED, "<")))
         return [
             path.relative_to(folder).as_posix()
             if path.is_relative_to(folder)
@@ -234,10 +233,19 @@ class Service:
         ]
 
     def _new_files(self) -> dict[str, str]:
-        """Digests of the user's modules that were imported since the last reply."""
-        new = sys.modules.keys() - self._known_modules
+        """Digests of the user's modules that are new since the last reply, and new packages.
+
+        The parent takes a package's digest, so that this is done once and not in every worker.
+        """
+        new = set() if self._tree else sys.modules.keys() - self._known_modules
         self._known_modules |= new
-        files = (getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in new)
-        ours = (*_INSTALLED, tempfile.gettempdir(), os.environ.get("TORCHINDUCTOR_CACHE_DIR", "\0"))
-        own = (file for file in files if file and not self._tree and not file.startswith(ours))
-        return {relative_name(file): digest(Path(file)) for file in own}
+        made = tempfile.gettempdir(), os.environ.get("TORCHINDUCTOR_CACHE_DIR", "\0")
+        found = {}
+        for name in new:
+            file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+            if file and not file.startswith(made) and not name.startswith("__"):
+                if (package := name.partition(".")[0]) not in sys.stdlib_module_names:
+                    found[PACKAGE + package] = ""
+                if name not in self._preloaded and not file.startswith(INSTALLED):
+                    found[relative_name(file)] = digest(Path(file))
+        return found

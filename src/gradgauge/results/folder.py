@@ -2,16 +2,17 @@
 
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
 
 from gradgauge.errors import UsageError
-from gradgauge.files import decoding, digest, read_json, write_atomically
+from gradgauge.files import decoding, read_json, write_atomically
 from gradgauge.results import store
 from gradgauge.results.records import Result
+from gradgauge.results.watching import present_digest
 
 TABLE_NAME, PAGE_NAME, KNOWN_NAME = "results.csv", "index.html", "known_failures.toml"
 RUN_FILES = (store.FILE_NAME, TABLE_NAME, PAGE_NAME, KNOWN_NAME)
@@ -76,6 +77,11 @@ class RunFolder:
     def path(self) -> Path:
         return self._out if self.run.complete else self._unfinished
 
+    def watch(self, files: Mapping[str, str]) -> None:
+        """Note what a worker has imported. An empty digest is taken here."""
+        for name in sorted(files.keys() - self.run.files.keys()):
+            self.run.files[name] = files[name] or present_digest(name, self._out)
+
     def add(self, results: list[Result]) -> None:
         self.run.results += results
         self._texts |= {result.key: store.case_json(result) for result in results}
@@ -99,15 +105,23 @@ class RunFolder:
         run = self.run
         now = {"the options": (run.command, run.plan) == (earlier.command, earlier.plan)}
         now |= {k: run.environment.get(k) == earlier.environment.get(k) for k in _SAME_TO_RESUME}
-        now |= {name: digest(Path(name)) == then for name, then in earlier.files.items()}
+        now |= {
+            name: present_digest(name, self._out) == then for name, then in earlier.files.items()
+        }
         if not (changed := [name for name, same in now.items() if not same]):
             run.environment, run.shards = earlier.environment, earlier.shards
-            run.results, run.files = earlier.results, earlier.files
+            run.results, run.files = _worth_keeping(earlier.results), earlier.files
         elif not earlier.complete:
             raise UsageError(
                 f"cannot resume the run in {folder}, since this has changed: {', '.join(changed)}. "
                 "Leave out --resume to start again."
             )
+
+
+def _worth_keeping(results: list[Result]) -> list[Result]:
+    """Code that did not import or that crashed was never watched, so its cases are tried again."""
+    again = {(r.setting, r.seed) for r in results if r.role == "subject" and not r.measurable}
+    return [result for result in results if (result.setting, result.seed) not in again]
 
 
 def _is_complete(file: Path) -> bool:

@@ -26,7 +26,7 @@ class Run:
     command: str = "run"
     # The `shard`, the `devices`, and a `digest` of the selected cases and of the settings.
     plan: dict[str, Any] = field(default_factory=dict)
-    # Digests of the user's files that were measured, so that `--resume` mixes no versions.
+    # Digests of the files and packages that were measured, so that `--resume` mixes no versions.
     files: dict[str, str] = field(default_factory=dict)
     # The environments of its shards once they are merged, or of a cluster's hosts.
     shards: list[dict[str, Any]] = field(default_factory=list)
