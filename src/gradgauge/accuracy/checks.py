@@ -47,7 +47,8 @@ class Check:
         remark: What else the reader should know, such as how many values are NaN.
         optional: Whether a case can be `ok` although this check is unchecked.
         independent: Whether a failure has a cause of its own, and is reported beside the first.
-        figures: Values of metrics that were found on the way.
+        figures: Further numbers, under names of your choice. They are stored with the check.
+            `update_lost` and `update_bias` also become the case's metrics of those names.
         msprobe_grade: In an audit, the level that msprobe would give the result.
 
     >>> Check("recall", 2.0, "is 0.90, should be 0.94").status
@@ -82,6 +83,9 @@ class Check:
                 object.__setattr__(self, name, capped(value))
         if self.msprobe is not None:
             object.__setattr__(self, "msprobe", list(map(capped, self.msprobe)))
+        if self.figures is not None:
+            figures = {name: max(capped(x), -WORST) for name, x in self.figures.items()}
+            object.__setattr__(self, "figures", figures)
 
     @classmethod
     def that(cls, quantity: str, holds: bool, otherwise: str) -> "Check":

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gradgauge import devices
+from gradgauge.accuracy.checks import WORST
 from gradgauge.cases import Group, Setting, declared_combinations, take_shard, thread_count
 from gradgauge.declarations.fingerprint import fingerprint
 from gradgauge.declarations.project import find_project
@@ -24,6 +25,7 @@ from gradgauge.errors import UsageError
 from gradgauge.execution import preloaded  # noqa: F401  For asv's fork server.
 from gradgauge.metrics import timing
 from gradgauge.metrics.definitions import METRICS
+from gradgauge.results.records import Result
 
 _RELATIVE = "relative_time"
 _TRACKED = ("time", _RELATIVE, "peak_memory", "state_memory", "error", "operations", "host_syncs")
@@ -83,6 +85,16 @@ def _is_tracked(metric: str, device: str) -> bool:
     return METRICS[metric].applies(kind) and (kind.timed or metric in _COUNTS)
 
 
+def _tracked_error(result: Result) -> float:
+    """asv stores no status beside a number, so a failure that no error shows becomes `WORST`."""
+    if any(not check.passed and check.error is None for check in result.checks):
+        return WORST
+    if (reading := result.metrics.get("error")) is None and not result.checked:
+        return math.nan
+    # asv has no floor of its own: it would call a rise from 0 to 1e-16 a regression.
+    return max(reading.value if reading else 0.0, result.noise_floor)
+
+
 def _benchmark(
     routine: Routine, workload: Workload, metric: str, tracked: Sequence[str]
 ) -> Callable[..., Any]:
@@ -102,12 +114,13 @@ def _benchmark(
                 each.metrics["time"].samples or [] for each in (result, *against) if each.metrics
             ]
             return {"samples": timing.paired_ratios(*times), "number": 1} if times[1:] else math.nan
+        if metric == "error":
+            return _tracked_error(result)
         if (reading := result.metrics.get(metric)) is None:
             return math.nan  # To asv, skipped.
         if reading.samples:  # From this form asv keeps their median and statistics.
             return {"samples": reading.samples, "number": 1}
-        # asv has no floor of its own: it would call a rise from 0 to 1e-16 a regression.
-        return max(reading.value, result.noise_floor)
+        return reading.value
 
     subjects = [variant.name for variant in routine.variants if variant.role == "subject"]
     wanted = declared_combinations(workload)

@@ -1,7 +1,7 @@
 """Every metric: its name, its unit, how to measure and print it, and when it has regressed."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -82,20 +82,23 @@ def _bandwidth_share(seen: Observations) -> float | None:
     return seen.traffic / time.value / limit if limit and time else None
 
 
-def _error(seen: Observations) -> float | None:
-    """The largest among the checks. A failed check that has no error counts as its share."""
-    measured = [check for check in seen.checks if check.error is not None or not check.passed]
-    if not measured and not all(check.status == "ok" for check in seen.checks):
-        return None
-    return max((c.bound_used if c.error is None else c.error for c in measured), default=0.0)
+def relative_error(checks: Iterable[Check]) -> float | None:
+    """Return the largest error among the checks, or None if none of them measured one."""
+    return max((check.error for check in checks if check.error is not None), default=None)
 
 
 def _bound_used(seen: Observations) -> float | None:
-    return None if _error(seen) is None else max(check.bound_used for check in seen.checks)
+    checks = seen.checks
+    measured = any(check.error is not None or not check.passed for check in checks)
+    if measured or all(check.status == "ok" or check.optional for check in checks):
+        return max((check.bound_used for check in checks), default=None)
+    return None
 
 
 def _figure(name: str) -> Callable[[Observations], float | None]:
-    return lambda seen: next((c.figures[name] for c in seen.checks if c.figures), None)
+    return lambda seen: next(
+        (c.figures[name] for c in seen.checks if c.figures and name in c.figures), None
+    )
 
 
 def _timed(device: type[Device]) -> bool:
@@ -161,7 +164,7 @@ METRICS = {metric.name: metric for metric in (
         lambda limits, before: before + limits.host_syncs, _accelerator,
     ),
     Metric(
-        "error", "relative", figures.error, "accuracy", _error,
+        "error", "relative", figures.error, "accuracy", lambda seen: relative_error(seen.checks),
         lambda limits, before: before * limits.error,
     ),
     Metric("bound_used", "ratio", figures.count, "accuracy", _bound_used),

@@ -77,7 +77,8 @@ class AsvReader:
                     version=str(entry.get("version") or ""),
                 )  # fmt: skip
                 if metric == "error" and figure.value >= WORST:
-                    figure = figure._replace(status="failed", reason="the error is unbounded")
+                    reason = "a check failed, or the error is unbounded"
+                    figure = figure._replace(status="failed", reason=reason)
                 yield (*origin, *case, *figure)
 
     def _index(self, folder: Path) -> dict[str, Any]:

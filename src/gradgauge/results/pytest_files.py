@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from gradgauge.accuracy.checks import WORST
 from gradgauge.metrics.definitions import METRICS
 from gradgauge.results.tables import Case, Origin, Row, cell, worded_switches
 
@@ -51,6 +52,9 @@ def pytest_rows(document: dict[str, Any]) -> Iterator[Row]:
             reach = _NOTCH * spread / math.sqrt(stats["rounds"])
             time = time._replace(low=max(time.value - reach, 0), high=time.value + reach)
         yield (*origin, *case, *time)
+        # Up to 0.2.0, a failed check without an error was stored with its share of the bound.
+        if ours and 1 < (extra.get("error") or 0) == extra.get("bound_used", 0) < WORST:
+            extra = extra | {"error": None}
         for name in (name for name in METRICS if ours and name in extra):
             version = versions.get("error" if name in ("error", "bound_used") else "time", "")
             yield (

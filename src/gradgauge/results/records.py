@@ -10,7 +10,7 @@ from gradgauge.accuracy.checks import Check, Limit
 from gradgauge.cases import Setting, is_named
 from gradgauge.declarations.variant import Role
 from gradgauge.errors import Unavailable, describe, locate
-from gradgauge.metrics.definitions import METRICS, Reading
+from gradgauge.metrics.definitions import METRICS, Reading, relative_error
 
 Status = Literal["ok", "failed", "error", "unchecked", "unavailable"]
 # Where a case ended before the variant's own call could be judged.
@@ -173,6 +173,12 @@ def decode(case: dict[str, Any]) -> Result:
     result: Result = build(
         Result, case | parts | {n: case.get(o) for n, o in _STORED_NAMES.items()}
     )
+    # Up to 0.2.0, a check without an error was stored with its share of the bound in its place.
+    if result.checks and "error" in result.metrics:
+        if (error := relative_error(result.checks)) is None:
+            del result.metrics["error"]
+        else:
+            result.metrics["error"].value = error
     return result
 
 

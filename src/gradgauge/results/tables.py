@@ -84,6 +84,7 @@ _CHECK = ["case_id", "status", "why_unchecked", "decisive", "gross", "limit_kind
 _CHECK += ["cause"]
 # A case that has no value for one of these still gets its row, so that it cannot go unseen.
 _ALWAYS_SHOWN = {"error": ("time", "peak_memory", "error"), "unchecked": ("error",)}
+_ALWAYS_SHOWN["failed"] = _ALWAYS_SHOWN["unchecked"]
 _ALWAYS_SHOWN["unavailable"] = _ALWAYS_SHOWN["error"]
 # What a case measures, and where. Several runs of the same count as one, the last.
 JOB = ["source", "routine", "workload", "dtype"]
@@ -183,7 +184,11 @@ def rows_of(run: Run) -> tuple[list[Row], dict[Row, dict[str, Any]]]:
             if result.role == "reference" and result.metrics
             else _ALWAYS_SHOWN.get(result.status)
         )
-        missing = {name: Reading(math.nan, METRICS[name].unit) for name in shown or ()}
+        missing = {
+            name: Reading(math.nan, METRICS[name].unit)
+            for name in shown or ()
+            if name not in result.metrics
+        }
         for name, each in (missing | result.metrics).items():
             figure = cell(
                 name, each.value, each.unit, low=each.low, high=each.high,

@@ -144,7 +144,7 @@ class ConformanceDriver(OptimizerDriver):
         if stepper.taken == step_count(self.call):
             further += self._studies(stepper)
         for check in further:
-            if check.figures and abs(check.figures["update_lost"]) < PLAINLY_WRONG:
+            if abs((check.figures or {}).get("update_lost", WORST)) < PLAINLY_WRONG:
                 path = [replace(each, optional=True) for each in path]  # This vouches instead.
         return path + [replace(check, optional=True, independent=True) for check in further]
 

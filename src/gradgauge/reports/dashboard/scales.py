@@ -42,7 +42,7 @@ def error_maps(cases: pd.DataFrame) -> Iterator[tuple[Any, list[str], dict[str, 
     for _, own in cases.groupby(["variant", "device", "machine", "environment"], sort=False):
         rows: dict[str, dict[str, Any]] = {name: {} for name in own.workload}
         ranked = own.assign(rank=own.status.map(_RANKS)).sort_values(
-            ["rank", "error"], ascending=[True, False]
+            ["rank", "error", "bound_used"], ascending=[True, False, False]
         )
         for case in ranked.to_dict("records"):
             rows[case["workload"]].setdefault(case["dtype"], case)

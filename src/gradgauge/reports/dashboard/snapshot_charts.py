@@ -83,9 +83,11 @@ def along_the_step(canvas: Canvas, cases: pd.DataFrame) -> Plot:
     cases = cases.assign(
         height=_error_axis(canvas, cases.error), place=cases.position.astype(float)
     )
+    # A failure that has no error must not vanish, so it goes on the upper edge.
+    cases.loc[cases.error.isna() & (cases.status == "failed"), "height"] = axes.get_ylim()[1]
     for (phase, failed), rows in cases.groupby(["phase", cases.status == "failed"]):
         style: dict[str, Any] = (
-            {"marker": "X", "ms": 9, "mec": "black", "zorder": 3}
+            {"marker": "X", "ms": 9, "mec": "black", "zorder": 3, "clip_on": False}
             if failed
             else {"marker": "o", "ms": 2.5}
         )
@@ -104,7 +106,8 @@ def worded_error(case: dict[Any, Any]) -> str:
     text, used = figures.error(case["error"]), share(case["bound_used"])
     if case["source"] == "asv" and 0 < case["error"] < WORST:
         return f"≤ {text}"
-    return f"{text} ({used}{' of' * used.endswith('%')} its bound)" if text and used else text
+    used = used and f"{used}{' of' * used.endswith('%')} its bound"
+    return f"{text} ({used})" if text and used else text or used
 
 
 def _timed(case: dict[Any, Any]) -> str:
