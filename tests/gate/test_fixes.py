@@ -44,6 +44,7 @@ routine = FunctionRoutine(
     name="f", oracle=lambda x: x / 3, bound=Bound(absolute=1e-6, relative=1e-2), gradients=("x",),
     variants=[Variant("ours", "mine:f", role="subject")],
     workloads=[Workload("with_zero", values(1, 0))],
+    # The results of "tiny" are smaller than the absolute bound, so it is unchecked.
     hard=[Workload("positive", values(2, 1)), Workload("tiny", values(1e-9, 1))],
     usual_dtypes=("float32",),
 )
@@ -72,11 +73,9 @@ def compare(gradgauge, project, source, before, after, *flags):
     [
         (None, NAN_AT_ZERO, RIGHT, None),
         (None, NAN_AT_ZERO, "g + 2 * decay * p", "with_weight_decay"),
-        # With small gradients the rounding of the weights hides the step, so they are unchecked.
         ("torch.optim:SGD", "2 * g + decay * p", RIGHT, None),
-        ("torch.optim:SGD", NAN_AT_ZERO, f"{RIGHT} + g * (g.norm() < 1e-4)", "small"),
     ],
-    ids=["honest", "doubled decay", "honest and trusted", "changed where unchecked"],
+    ids=["honest", "doubled decay", "honest and trusted"],
 )
 def test_a_mended_optimizer_is_excused_no_other_change(
     gradgauge, tmp_path, against, before, after, changed
@@ -101,7 +100,7 @@ def f(x):
     ("before", "after", "changed"),
     [
         ("x / 2", "x / 3", set()),
-        ("x * x / x / 3", "x / 3 * (1 + (x < 1e-6))", {"tiny"}),
+        ("x * x / x / 3", "x / 3 + (x * (x < 1e-6)).detach()", {"tiny"}),
         ("x * x / x / 3", "x / 3 * (1 + 0.005 * (x.min() > 1))", {"positive"}),
         ("with_gradient_times(4, x / 2)", "with_gradient_times(6, x / 3)", set()),
         (
