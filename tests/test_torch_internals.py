@@ -163,9 +163,22 @@ def test_an_operators_schema_decomposition_and_kernels():
     assert harness.written_names(aten.add.out) == ["out"]
     assert harness.written_names(aten.native_batch_norm.default)[0] == "running_mean"
     assert harness.decomposition(aten.cudnn_batch_norm.default)
-    assert not harness.has_python_kernel(aten.i0.default)
+    assert not harness.kernel_files(aten.i0.default)
     operator = torch.library.custom_op("gradgauge_internals::same", _same, mutates_args=())
-    assert harness.has_python_kernel(operator._opoverload)
+    assert harness.kernel_files(operator._opoverload) == {__file__}
+    library = torch.library.Library("gradgauge_internals", "FRAGMENT")
+    library.define("other(Tensor x) -> Tensor")
+    library.impl("other", _same, "CPU")
+    assert harness.kernel_files(torch.ops.gradgauge_internals.other.default) == {__file__}
+
+
+def test_every_backward_pass_is_intercepted():
+    x, seen = torch.ones((), requires_grad=True), []
+    with harness.intercepting_backward(lambda outputs, run: seen.extend(outputs) or run()):
+        (2 * x).backward()
+        assert torch.autograd.grad(3 * x, x) == (3,)
+    (4 * x).backward()
+    assert seen == [2, 3]
 
 
 def _same(x: torch.Tensor) -> torch.Tensor:

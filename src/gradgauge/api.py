@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,7 +31,6 @@ from gradgauge.results.store import Run
 from gradgauge.results.tables import Tables
 from gradgauge.sources.functions import declare_function, examine_function
 from gradgauge.sources.optimizers import declare_optimizer
-from gradgauge.sources.scripts import REPLAYING, Script
 from gradgauge.sources.targets import TOLERANCE, Target, Targets
 
 if TYPE_CHECKING:
@@ -285,10 +284,7 @@ def audit(
             found.table = Tables.of_run(run).public()
             console.print(*[f"No verdict: {found.doubt}.\n"] * bool(found.doubt), end="")
 
-    with ExitStack() as stack:
-        if not os.environ.get(REPLAYING):
-            stack.enter_context(claimed(folder, RUN_FILES, store.FORMAT, store.FORMAT_VERSION))
-            stack.enter_context(Auditor(settings, Script.running(), deliver))
+    with claimed(folder, RUN_FILES, store.FORMAT, store.FORMAT_VERSION), Auditor(settings, deliver):
         yield found
 
 

@@ -31,6 +31,7 @@ from gradgauge.drivers.recorded.derivative import DerivativeDriver
 from gradgauge.drivers.recorded.operation import OperationDriver
 from gradgauge.drivers.sampler import SamplerDriver
 from gradgauge.errors import DeviceLost, Unavailable, explain
+from gradgauge.forks import end_returning_forks
 from gradgauge.metrics import bandwidth, memory, timing, tracing
 from gradgauge.metrics.definitions import METRICS, Observations
 from gradgauge.results.records import Result, Stage
@@ -39,6 +40,8 @@ from gradgauge.torch_internals import unlimited_recompilation
 # Raise this when a change to the harness makes new figures unlike the stored ones.
 _METHOD_VERSION = 1
 _STREAM = "streaming memory"  # No variant can have this name.
+
+end_returning_forks()  # Whatever runs a subject imports this module.
 
 
 def evaluate(

@@ -3,14 +3,16 @@
 import hashlib
 import json
 import os
+import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from gradgauge.errors import UsageError, describe
 
+PRIVATE = "private"  # The folder for saved cases that hold real data.
 # What reading a JSON document of the wrong structure raises.
 DAMAGE = (
     KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError, RuntimeError,
@@ -79,10 +81,28 @@ def write_atomically(path: Path, text: str) -> None:
             unfinished.unlink()
 
 
+@contextmanager
+def writing_privately(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file for real data. From the start, only the owner can read it or enter its folder."""
+    try:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        path.parent.chmod(0o700)
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
+            with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+                yield file
+            Path(file.name).replace(path)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
 def write_by_content(folder: Path, name: str, document: Mapping[str, Any]) -> Path:
     """JSON with a line for each key. Its file's name ends in a digest, so it replaces no other."""
     lines = (f" {json.dumps(k)}: {json.dumps(v, allow_nan=False)}" for k, v in document.items())
     text = "{\n" + ",\n".join(lines) + "\n}\n"
     path = folder / f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:8]}.json"
-    write_atomically(path, text)
+    if folder.name == PRIVATE:
+        with writing_privately(path) as file:
+            file.write(text.encode())
+    else:
+        write_atomically(path, text)
     return path

@@ -1,6 +1,7 @@
 """Every private torch interface that the harness uses. Each has a test."""
 
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -95,11 +96,16 @@ def decomposition(operation: Any) -> Callable[..., Any] | None:
     return decomposition_table.get(operation)
 
 
-def has_python_kernel(operation: Any) -> bool:
-    """Whether Python code in this process has registered a kernel for any of its overloads."""
-    name = str(operation.overloadpacket).replace(".", "/")
-    entries = (entry.rpartition("/") for entry in torch.library._impls)
-    return any(full.partition(".")[0] == name and key != "Meta" for full, _, key in entries)
+def kernel_files(operation: Any) -> set[str]:
+    """Return the Python files that have registered a kernel for any overload of the operator."""
+    name = str(operation.overloadpacket).replace(".", "::")
+    if defined := torch._library.custom_ops.OPDEFS.get(name):
+        return {inspect.getfile(inspect.unwrap(defined._init_fn))}
+    overloads = (
+        f"{name}.{n}".removesuffix(".default") for n in operation.overloadpacket.overloads()
+    )
+    table = "".join(map(torch._C._dispatch_dump, overloads))
+    return set(re.findall(r"^(?!Meta)\S+: registered at (.*\.py):\d+", table, re.M))
 
 
 def node_number(node: Any = None) -> int:
@@ -125,6 +131,22 @@ def intercepting_functions(intercept: Callable[..., Any]) -> Iterator[None]:
         yield
     finally:
         del base.apply
+
+
+@contextmanager
+def intercepting_backward(intercept: Callable[..., Any]) -> Iterator[None]:
+    """Let `intercept(outputs, run)` replace each backward pass, also that of `autograd.grad`."""
+    autograd: Any = torch.autograd
+    original = autograd._engine_run_backward
+
+    def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return intercept(outputs, lambda: original(outputs, *args, **kwargs))
+
+    autograd._engine_run_backward = run_backward
+    try:
+        yield
+    finally:
+        autograd._engine_run_backward = original
 
 
 def operator_behind(function: Any, args: Any) -> tuple[Any, Any, dict[str, Any]] | None:

@@ -28,7 +28,7 @@ def audited(operator: Any, dtype: torch.dtype, folder: str) -> Run:
     )
     samples = list(itertools.islice(operator.sample_inputs("cpu", dtype, differentiable), 40))
     runs: list[Run] = []
-    with redirect_stderr(StringIO()), Auditor(Settings(folder), None, runs.append):
+    with redirect_stderr(StringIO()), Auditor(Settings(folder), runs.append):
         for sample in samples[:: max(len(samples) // _SAMPLES, 1)]:
             with suppress(Exception):
                 value = operator(sample.input, *sample.args, **sample.kwargs)

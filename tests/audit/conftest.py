@@ -9,7 +9,7 @@ from gradgauge.auditing.settings import Settings
 
 @pytest.fixture(autouse=True)
 def _own_cache_and_quiet(monkeypatch, tmp_path):
-    monkeypatch.setattr("gradgauge.sources.scripts.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setenv("GRADGAUGE_CACHE", str(tmp_path / "cache"))
     warnings.filterwarnings("ignore", "Warning only once for all operators")
 
 
@@ -37,7 +37,7 @@ def audited(tmp_path):
     @contextmanager
     def audit(**settings):
         found = Found()
-        with Auditor(Settings(str(tmp_path), **settings), None, found.runs.append):
+        with Auditor(Settings(str(tmp_path), **settings), found.runs.append):
             yield found
 
     return audit

@@ -14,11 +14,8 @@ from gradgauge.auditing.settings import step_range
 from gradgauge.sources.saved_case import read_case
 from support import FIXTURES, ROOT, install_fake_npu, needs_the_stand_in, run_module
 
-SCRIPT = """
-import argparse, os
-os.environ["OMP_NUM_THREADS"] = "1"
+SQUARE = """
 import torch
-from tiny_models import build, train
 
 class Square(torch.autograd.Function):
     @staticmethod
@@ -28,20 +25,34 @@ class Square(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, g):
-        return FACTOR * g * ctx.saved_tensors[0]
+        return 2.0 * g * ctx.saved_tensors[0]
+"""
+KERNEL = """
+import torch
+from studies.audit.faults import ignoring_strides
+
+right = torch.library.get_kernel("aten::mm", "PrivateUse1").call_boxed
+library = torch.library.Library("aten", "IMPL")
+wrong = lambda keys, *args: ignoring_strides(lambda *x: right(keys, *x), *args)
+library.impl("mm", wrong, "PrivateUse1", with_keyset=True, allow_override=True)
+"""
+SCRIPT = """
+import argparse, os
+os.environ["OMP_NUM_THREADS"] = "1"
+import torch
+from tiny_models import build, train
+from square import Square
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--steps", type=int, required=True)
 parser.add_argument("--device", default="cpu")
-parser.add_argument("--fault")
+parser.add_argument("--fault", action="store_true")
 given = parser.parse_args()
-FACTOR = 2.0
 torch.manual_seed(0)
 model, batch, optimizer = build("gpt", given.device)
 model.norm.register_forward_hook(lambda module, args, output: Square.apply(output))
 if given.fault:
-    from studies.audit.faults import FAULTS
-    kept = FAULTS[given.fault].plant(model, given.device)
+    import kernel
 print("loss", train(model, batch, optimizer, given.steps), torch.get_num_threads(), torch.rand(1))
 """
 
@@ -51,7 +62,8 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("GRADGAUGE_CACHE", str(tmp_path / "cache"))
     shutil.copy(ROOT / "tests/audit/tiny_models.py", tmp_path)
-    (tmp_path / "train.py").write_text(SCRIPT)
+    for name, text in (("train", SCRIPT), ("square", SQUARE), ("kernel", KERNEL)):
+        (tmp_path / f"{name}.py").write_text(text)
     return tmp_path
 
 
@@ -83,21 +95,21 @@ def replay(folder, output):
     return run_module("gradgauge", *command, cwd=folder)
 
 
-def test_a_wrong_function_of_the_script_is_replayed_until_it_is_fixed(folder):
-    (folder / "train.py").write_text(SCRIPT.replace("FACTOR = 2.0", "FACTOR = 2.01"))
+def test_a_wrong_function_is_replayed_until_it_is_fixed(folder):
+    (folder / "square.py").write_text(SQUARE.replace("2.0", "2.01"))
     done = audit(folder, "--steps=1", "--stop", "train.py", "--steps", 10**9)
     assert done.returncode == 1
     assert re.search(r"Square, backward.*at train.py:\d+", done.stdout, re.S)
     (case,) = (folder / "reports/audit/cases").iterdir()
     assert str(folder) not in case.read_text()
     assert replay(folder, done.stdout).returncode == 1
-    (folder / "train.py").write_text(SCRIPT)
+    (folder / "square.py").write_text(SQUARE)
     assert replay(folder, done.stdout).returncode == 0
 
 
 @needs_the_stand_in
 def test_a_kernel_of_the_stand_in_is_named_replayed_and_shrunk(folder):
-    script = ("train.py", "--steps=1", "--device=npu", "--fault=mm ignores strides")
+    script = ("train.py", "--steps=1", "--device=npu", "--fault")
     done = audit(folder, "--device=npu-standin", *script)
     assert done.returncode == 1, done.stdout + done.stderr
     first = library.load(folder / "reports/audit").iloc[0]

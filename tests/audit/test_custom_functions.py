@@ -8,6 +8,7 @@ import torch
 from studies.audit.faults import Gelu, Normalise
 from torch import nn
 
+import gradgauge
 import gradgauge_impl
 
 
@@ -173,8 +174,17 @@ def test_a_function_that_reaches_the_programs_tensors_is_unchecked(audited):
     seen, weight = torch.zeros(()), nn.Parameter(torch.ones(3))
     counting = function(lambda x: x + 0 * seen.add_(1), lambda g, x: g)
     borrowing = function(lambda x: x * weight, lambda g, x: g * weight)
-    with audited() as found:
+    with audited(known=["Custom"]) as found:
         counting(torch.ones(2, requires_grad=True)).sum().backward()
         borrowing(torch.ones(3, requires_grad=True)).sum().backward()
     assert [result.status for result in found.of("Custom")] == ["unchecked"] * 2
     assert (seen, weight.grad) == (1, None)
+
+
+def test_a_function_that_is_out_of_reach_is_no_pass(tmp_path):
+    weight = nn.Parameter(torch.ones(3))
+    wrong = function(lambda x: x * weight, lambda g, x: -g * weight)
+    with gradgauge.audit(tmp_path) as found:
+        wrong(torch.ones(3, requires_grad=True)).sum().backward()
+    assert not found.passed
+    assert "--known Custom" in found.doubt

@@ -37,6 +37,7 @@ def test_a_planted_fault_alone_is_named_and_saved_small(audited, plant, title):
     assert path.stat().st_size < 200_000
     assert not found.runs[-1].environment["notes"]  # So the saved case has failed again.
     assert read_case(path).routine == fault.culprit
+    assert path.parent.name == "cases"
 
 
 @pytest.mark.parametrize("kind", ["gpt", "resnet"])

@@ -149,6 +149,7 @@ def test_cached_inputs_are_made_once_and_again_if_damaged(tmp_path, monkeypatch,
     assert cached(make)["x"].tolist() == cached(make)["x"].tolist() == [0, 1, 2]
     assert capsys.readouterr().out == "making\n"
     (file,) = tmp_path.iterdir()
+    assert sys.platform == "win32" or file.stat().st_mode & 0o077 == 0
     file.write_bytes(file.read_bytes()[:50])
     assert cached(make)["x"].tolist() == [0, 1, 2]
 

@@ -209,7 +209,7 @@ def test_the_command_finds_a_fault_that_the_file_does_not_show(gradgauge, folder
 
 def test_the_search_saves_a_case_that_replays(gradgauge, folder):
     assert gradgauge("verify", *SOFTPLUS, "--search=6", "--variant=subject", cwd=folder).status == 1
-    (case,) = (folder / "reports/verify/cases").glob("*.json")
+    (case,) = (folder / "reports/verify/private").glob("*.json")  # It draws on --inputs.
     assert gradgauge("verify", *SOFTPLUS, f"--case={case}", "--out=again", cwd=folder).status == 1
 
 

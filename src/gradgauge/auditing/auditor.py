@@ -28,9 +28,10 @@ from gradgauge.declarations.project import find_project
 from gradgauge.drivers.recorded.sandbox import random_state_kept
 from gradgauge.errors import UsageError
 from gradgauge.results import store
-from gradgauge.sources.scripts import Script
+from gradgauge.sources.scripts import remove_stored_commands
 from gradgauge.torch_internals import (
     innermost_mode,
+    intercepting_backward,
     intercepting_functions,
     keywords_of_hooked_call,
     running_node,
@@ -38,20 +39,22 @@ from gradgauge.torch_internals import (
 
 _SECONDS_BETWEEN_LINES = 5
 _COMPILED = "Code under torch.compile ran eagerly while watched, so its kernels are not checked."
+_OTHER_THREAD = "the script trains on another Python thread, whose operations the audit cannot see"
 _running = threading.Lock()
 
 
 class Auditor:
     """`deliver` gets the run after each watched step, and a complete one at the end."""
 
-    def __init__(
-        self, settings: Settings, script: Script | None, deliver: Callable[[store.Run], None]
-    ) -> None:
-        self._settings, self._script, self._deliver = settings, script, deliver
+    def __init__(self, settings: Settings, deliver: Callable[[store.Run], None]) -> None:
+        self._settings, self._deliver = settings, deliver
         listed = [KnownFailure("it is listed as known", (name,)) for name in settings.known]
         self._ledger = Ledger([*find_project().known_failures, *listed])
         self._sites, self._out = Sites(), Path(settings.out).absolute()
-        self._operations = Operations(self._ledger, self._sites, self._show_progress)
+        self._operations = Operations(
+            self._ledger, self._sites, settings.first, self._show_progress
+        )
+        self._state = self._operations.state
         self._capturer = Capturer(settings.save_inputs, self._out)
         self._steps = WeakKeyDictionary[Any, int]()  # Of each optimizer, so far.
         self._outermost: list[Any] = []  # One optimizer's step may call another's, or its own.
@@ -63,6 +66,7 @@ class Auditor:
         if not _running.acquire(blocking=False):
             raise UsageError("another audit is running in this process")
         self._hooks.callback(_running.release)
+        remove_stored_commands()
         self._thread = threading.current_thread()
         functions = Functions(self._ledger, self._sites, self._is_audited)
         self._hooks.enter_context(intercepting_functions(functions.intercept))
@@ -79,7 +83,27 @@ class Auditor:
         ours = threading.current_thread().name.startswith("gradgauge")
         return self._ledger.active and not ours and innermost_mode() is not None
 
+    def _doubt_if_on_another_thread(self) -> None:
+        thread, problems = threading.current_thread(), self._ledger.problems
+        other = thread is not self._thread and not thread.name.startswith("gradgauge")
+        if (
+            self._ledger.active
+            and other
+            and not self._is_audited()
+            and _OTHER_THREAD not in problems
+        ):
+            problems.append(_OTHER_THREAD)
+
+    def _backward(self, outputs: Any, run: Callable[[], Any]) -> Any:
+        self._doubt_if_on_another_thread()
+        return self._state.around_backward(outputs, run) if self._is_audited() else run()
+
     def _before_step(self, optimizer: Any, *_: Any) -> None:
+        if self._ledger.forked or self._finished:
+            return
+        weights = [each for group in optimizer.param_groups for each in group["params"]]
+        self._state.note_weights(weights)
+        self._doubt_if_on_another_thread()
         if not self._outermost and self._ledger.active:
             if self._steps.get(optimizer, 0) >= self._settings.last:
                 self._finish()  # Another optimizer takes fewer steps.
@@ -87,11 +111,21 @@ class Auditor:
             self._operations.stepping = True
             self._sites.note_state(optimizer)
             self._capturer.of_optimizer(optimizer)
+            self._state.check_weights(site := self._sites.here(stepping=True))
+            # GradScaler calls a fused optimizer even in a step that it skips.
+            if getattr(optimizer, "found_inf", None) is None:
+                self._state.check_gradients(weights, site)
         self._outermost.append(optimizer)
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
-        if not self._outermost or (self._outermost.pop() and self._outermost):
+        if (
+            self._ledger.forked
+            or not self._outermost
+            or (self._outermost.pop() and self._outermost)
+        ):
             return
+        if self._ledger.active:
+            self._state.check_weights(self._sites.here(stepping=True), optimizer)
         self._operations.stepping = False
         self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
         if min(self._steps.values()) >= self._settings.last:
@@ -111,6 +145,7 @@ class Auditor:
             enter = self._while_watching.enter_context
             with suppress(RuntimeError):  # As inside compiled code. Only `fullgraph` needs this.
                 enter(torch.compiler.set_stance("force_eager"))
+            enter(intercepting_backward(self._backward))
             enter(modules.register_module_forward_pre_hook(self._enter_module))
             enter(modules.register_module_forward_hook(self._leave_module, always_call=True))
         self._switch_mode()
@@ -126,6 +161,10 @@ class Auditor:
 
     def _enter_module(self, module: nn.Module, args: Any) -> None:
         path = self._sites.enter(module)
+        if self._is_audited():
+            self._state.note_weights(module.parameters(recurse=False))
+        elif torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters(False)):
+            self._doubt_if_on_another_thread()
         if self._settings.save_inputs and self._ledger.active:
             self._capturer.of_module(path, module, args, keywords_of_hooked_call())
 
@@ -133,18 +172,21 @@ class Auditor:
         self._sites.leave()
 
     def _finish(self) -> None:
-        self._ledger.watching = False
+        watched, self._ledger.watching = self._ledger.watching, False
         self._switch_mode()
-        if self._finished:
+        if self._finished or self._ledger.forked:
             return
         self._finished = True
         self._while_watching.close()
+        with suppress(RuntimeError):  # A card that has failed cannot be read.
+            if watched:
+                self._state.check_weights(Site("optimizer", "", "", ""))
         self._operations.non_finite.settle()
         self._deliver(self._run([]))  # A kernel may crash on a smaller case.
         devices = [device for device in self._operations.devices.values() if device]
         states = [(device, device.random_state()) for device in devices if not device.fault()]
         with random_state_kept():
-            notes = self._ledger.save_failures(self._out / store.CASES, self._script)
+            notes = self._ledger.save_failures(self._out)
         for device, state in states:
             device.set_random_state(state)
         self._ledger.close()

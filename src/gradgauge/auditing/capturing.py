@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradgauge.auditing.secrets import without_secrets
+from gradgauge.files import writing_privately
 from gradgauge.torch_internals import leaves, map_tensors, without_modes
 
 FOLDER, OPTIMIZER = "inputs", "optimizer"
@@ -39,7 +41,10 @@ class Capturer:
             self._save(OPTIMIZER, {"weights": weights, "grads": [p.grad for p in weights]})
 
     def notes(self) -> list[str]:
-        return [f"The inputs of {name} are in {path}." for name, path in self._saved.items()]
+        return [
+            f"The real inputs of {name} are in {path}, which only you can read."
+            for name, path in self._saved.items()
+        ]
 
     def unmatched(self) -> list[str]:
         return [pattern for pattern in self._patterns if pattern not in self._matched]
@@ -54,10 +59,9 @@ class Capturer:
             marked = x.requires_grad and name != OPTIMIZER
             return x.detach().to("cpu", copy=True).requires_grad_(marked)
 
-        self._folder.mkdir(parents=True, exist_ok=True)
         path = self._saved[name] = self._folder / (re.sub(r"[^\w.]", "_", name) + ".pt")
-        with without_modes():
-            torch.save(map_tensors(copy, inputs), path)
+        with without_modes(), writing_privately(path) as file:
+            torch.save(map_tensors(copy, without_secrets(inputs)), file)
 
 
 def _is_data(value: object) -> bool:

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgauge.auditing.ledger import Ledger
+from gradgauge.accuracy.checks import Check
+from gradgauge.auditing.ledger import Entry, Ledger
 from gradgauge.auditing.sites import Site, Sites
 from gradgauge.drivers.recorded.replay import call_of
+from gradgauge.drivers.recorded.sandbox import OUT_OF_REACH
 from gradgauge.inputs.call import Call, named_leaves
 from gradgauge.inputs.snapshots import is_plain, snapshot
 from gradgauge.sources.recorded import RecordedCall, dtype_of
@@ -86,12 +88,24 @@ class Functions:
                 with without_modes():
                     state = {name: snapshot(x) for name, x in given.items()}
                 ledger.position += 1
-                ledger.add(
-                    ledger.evaluate(replace(case, call=replace(case.call, state=state)), site)
-                )
+                entry = ledger.evaluate(replace(case, call=replace(case.call, state=state)), site)
+                self._doubt_if_out_of_reach(entry)
+                ledger.add(entry)
 
         node: Any = next(iter(outputs.values())).grad_fn
         node.register_prehook(check)
+
+    def _doubt_if_out_of_reach(self, entry: Entry) -> None:
+        """Nothing else would notice a wrong formula in such a Function, so it is no pass."""
+        result = entry.result
+        if result.status == "unchecked" and (why := result.checks[0].skipped) in OUT_OF_REACH:
+            as_failed = replace(result, checks=[Check.that("derivative", False, why)])
+            if not self._ledger.is_known(replace(entry, result=as_failed)):
+                name = result.setting.routine
+                self._ledger.problems.append(
+                    f"the backward pass of {name} could not be checked, since {why}. Pass it its "
+                    f"tensors as arguments, or accept it unchecked with --known {name}"
+                )
 
 
 def _parameter_names(function: Any) -> Any:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gradgauge.accuracy.checks import WORST, Check
+from gradgauge.auditing.secrets import without_secrets
 from gradgauge.auditing.sites import Site
 from gradgauge.cases import Setting
 from gradgauge.declarations.known_failures import KnownFailure
@@ -19,10 +21,9 @@ from gradgauge.errors import UsageError
 from gradgauge.inputs.call import Call
 from gradgauge.results import known
 from gradgauge.results.records import Result
-from gradgauge.search.cutting import shrink_recorded
-from gradgauge.sources.recorded import VARIANT, RecordedCall, write_recorded
-from gradgauge.sources.scripts import Script
-from gradgauge.torch_internals import has_python_kernel
+from gradgauge.search.saving import case_to_save, move_real_cases, save_case
+from gradgauge.sources.recorded import VARIANT, RecordedCall
+from gradgauge.sources.scripts import kernel_modules, running_scripts
 
 Answer = TypeVar("Answer")
 # In each step, calls of one operation at one shape are replayed up to this many elements.
@@ -51,13 +52,18 @@ class Ledger:
         self._known, self._process = known_failures, os.getpid()
         self._spent, self._entries = Counter[Hashable](), dict[Hashable, Entry]()
         self._failing: dict[Hashable, Sequence[RecordedCall]] = {}
+        self._scripts: set[str] = set()
         # Dispatch modes, autocast and autograd's hooks belong to a thread, so this one has none.
         self._thread = ThreadPoolExecutor(1, "gradgauge")
 
     @property
     def active(self) -> bool:
-        """A data loader's forked worker inherits the audit, but not its thread."""
-        return self.watching and os.getpid() == self._process
+        return self.watching and not self.forked
+
+    @property
+    def forked(self) -> bool:
+        """A fork, such as a data loader's worker, inherits the audit but takes no part in it."""
+        return os.getpid() != self._process
 
     def aside(self, work: Callable[[], Answer]) -> Answer:
         return self._thread.submit(work).result()
@@ -83,11 +89,22 @@ class Ledger:
         if result.status == "error":
             self.problems.append(f"{case.routine} could not be checked: {result.reason}")
             result.judge([Check.unchecked("value", result.reason)])
+        if result.status == "failed":
+            # The script may have ended by the time that the case is saved.
+            self._scripts |= running_scripts()
+            case = _without_secrets(case)
         return self._entry(result, case, site, grade, [case])
 
     def unchecked(self, case: RecordedCall, site: Site, reason: str) -> Entry:
+        return self.judged(case, site, Check.unchecked("value", reason))
+
+    def judged(self, case: RecordedCall, site: Site, check: Check) -> Entry:
+        """Return an entry whose verdict needs no replay, and which has no case to save."""
         result = Result(Setting("", "", "", "", torch.get_num_threads()), VARIANT, "subject")
-        result.judge([Check.unchecked("value", reason)])
+        result.judge([check])
+        if check.error is not None:
+            result.record("error", check.error)
+            result.record("bound_used", check.bound_used)
         return self._entry(result, case, site, "", [])
 
     def _entry(
@@ -114,7 +131,11 @@ class Ledger:
         if result.status == "failed" and not self.is_known(entry) and entry.cases:
             earlier = self._failing.get(kind := _kind(result))
             if earlier is None or entry.cases[0].elements < earlier[0].elements:
-                self._failing[kind] = [replace(c, finding=result.reason) for c in entry.cases]
+                target = entry.cases[0].find()
+                modules = () if isinstance(target, type) else kernel_modules(target)
+                self._failing[kind] = [
+                    replace(c, finding=result.reason, modules=modules) for c in entry.cases
+                ]
         entry.cases = ()
         key = result.setting, entry.site, result.status == "unchecked" and result.reason
         if (first := self._entries.setdefault(key, entry).result) is not result:
@@ -150,35 +171,31 @@ class Ledger:
 
         return sorted(results, key=rank)
 
-    def save_failures(self, folder: Path, script: Script | None) -> list[str]:
-        """One case for each operation, phase and dtype that fails. It gives what went wrong."""
+    def save_failures(self, out: Path) -> list[str]:
+        """Save a case for each operation, phase and dtype that fails, and return any problems."""
+        move_real_cases(out)
         notes = []
         for kind, cases in self._failing.items():
-            case, recurs = self.aside(lambda cases=cases: _smallest(cases))  # type: ignore[misc]
+            case, again = self.aside(
+                partial(case_to_save, cases, cases[0].device, _SECONDS_TO_SHRINK, _SMALL_ENOUGH)
+            )
             try:
-                path = write_recorded(case, folder)
+                path = save_case(replace(case, scripts=sorted(self._scripts)), out)
             except UsageError as error:
                 notes.append(f"No case of {case.routine} is saved: {error}.")
                 continue
-            if not recurs:
+            if again.status != "failed":
                 notes.append(f"{case.routine} did not fail again on the same inputs, by itself.")
-            target = case.find()
-            if script and (
-                isinstance(target, type) or target.namespace != "aten" or has_python_kernel(target)
-            ):
-                script.remember_for(path)
             for result in (entry.result for entry in self._entries.values()):
                 if result.status == "failed" and _kind(result) == kind:
                     result.saved_case = str(path)
         return notes
 
 
-def _smallest(cases: Sequence[RecordedCall]) -> tuple[RecordedCall, bool]:
-    for case in cases:
-        small, result = shrink_recorded(case, case.device, _SECONDS_TO_SHRINK, _SMALL_ENOUGH)
-        if result.status == "failed":
-            return small, True
-    return cases[0], False
+def _without_secrets(case: RecordedCall) -> RecordedCall:
+    if case.target.startswith("aten."):  # Its strings are names of modes.
+        return case
+    return replace(case, call=case.call.replacing(without_secrets(case.call.inputs)))
 
 
 def _kind(result: Result) -> Hashable:

@@ -1,5 +1,6 @@
 """Following NaN and infinity through a step, so that only their first maker is blamed."""
 
+import traceback
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -7,12 +8,18 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from gradgauge.accuracy.checks import Check
+from gradgauge.accuracy.checks import WORST, Check
 from gradgauge.auditing.ledger import Entry, Ledger
-from gradgauge.auditing.sites import storages
+from gradgauge.auditing.sites import Site, storages
+from gradgauge.devices import name_of
 from gradgauge.drivers.recorded.finiteness import BROKEN, NAN, NAN_FROM_INFINITY, OVERFLOW
+from gradgauge.inputs.call import Call
 from gradgauge.results.records import Result
+from gradgauge.sources.recorded import RecordedCall, dtype_of
+from gradgauge.torch_internals import without_modes
 
+UNSEEN = "a kernel that the audit cannot see"
+_NOT_FINITE = "not finite"
 _LATER = "an earlier operation has already made NaN or overflowed"
 _HARMLESS = "it does not reach the loss or the gradients"
 _SCALED = "GradScaler skips such a step, and lowers its scale"
@@ -25,6 +32,7 @@ class NonFinite:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._blamed = ledger, False
         self._first: Entry | None = None
+        self._scaling: Entry | None = None  # An overflow where GradScaler scales the loss.
         self._pending: list[Entry] = []  # They have made NaN from infinity.
         # Who made the NaN or the infinity in each storage: an entry, or else a description.
         self._makers = WeakKeyDictionary[Any, Entry | str]()
@@ -59,7 +67,36 @@ class NonFinite:
             self._pending.append(entry)
         else:
             self._first, self._blamed = entry, True
+            if check.quantity == OVERFLOW and _is_in_gradscaler():
+                self._scaling = entry
         return True
+
+    def blame(self, what: str, x: Tensor, site: Site, otherwise: str) -> None:
+        """Fail a loss, gradient or weight that is not finite, unless its cause has failed already.
+
+        `otherwise` says where the value came in if no watched operation has written it.
+        """
+        self.reached(maker := self.maker([x]))
+        if self._blamed or (isinstance(maker, Entry) and maker.result.known):
+            return
+        with without_modes():
+            values = x.cpu()
+            index = tuple((places := (~values.isfinite()).nonzero())[0].tolist())
+            detail = f"{what}{list(index) if index else ''} is {values[index].item()}"
+        detail += f" ({len(places):,} of {x.numel():,} values)" * (x.numel() > 1)
+        if isinstance(maker, Entry):
+            maker = f"{maker.result.setting.routine} at {maker.site.location}"
+        origin = f"It comes from {maker}" if maker else otherwise
+        call = Call({what: x})
+        case = RecordedCall(what, "", "operation", name_of(x.device), dtype_of(call), call)
+        entry = self._ledger.judged(
+            case, site, Check(_NOT_FINITE, WORST, detail, WORST, remark=origin)
+        )
+        self.mark([x], entry)
+        if self._ledger.is_known(entry):
+            self._ledger.add(entry)
+        else:
+            self._first, self._blamed = entry, True
 
     def reached(self, maker: Entry | str | None) -> None:
         """Its NaN has come to a single number such as the loss, or to a gradient or a weight."""
@@ -70,8 +107,11 @@ class NonFinite:
 
     def unscaling(self) -> None:
         """GradScaler makes the backward pass overflow on purpose, to find its scale."""
-        first = self._first
-        if first and first.site.phase == "backward" and "inf" in first.result.checks[0].detail:
+        if (first := self._first) is None:
+            return
+        fault = first.result.checks[0]
+        overflowed = "inf" in fault.detail or fault.quantity == _NOT_FINITE
+        if first is self._scaling or (first.site.phase == "backward" and overflowed):
             self._ledger.add(_excused(first, _SCALED))
             self._first, self._blamed = None, False
 
@@ -81,6 +121,12 @@ class NonFinite:
         for entry in self._pending:
             self._ledger.add(_excused(entry, _LATER if self._blamed else _HARMLESS))
         self._first, self._pending = None, []
+
+
+def _is_in_gradscaler() -> bool:
+    return any(
+        f.f_code.co_filename.endswith("grad_scaler.py") for f, _ in traceback.walk_stack(None)
+    )
 
 
 def _excused(entry: Entry, why: str) -> Entry:

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from gradgauge.accuracy.checks import Check
 from gradgauge.auditing.ledger import Entry, Ledger
-from gradgauge.auditing.non_finite import NonFinite
+from gradgauge.auditing.non_finite import UNSEEN, NonFinite
 from gradgauge.auditing.parts import Part, in_brief, split
 from gradgauge.auditing.sites import ACCUMULATING, Site, Sites, storages
+from gradgauge.auditing.state import TrainingState
 from gradgauge.devices import Device, name_of, open_device
 from gradgauge.drivers.recorded import finiteness, replay
 from gradgauge.drivers.recorded.operation import INHERITED, is_its_own_oracle
@@ -31,6 +32,7 @@ _COMPUTES_NOTHING = re.compile(
     r"profiler\.|prim\.|aten\.(_unsafe_view|unsafe_split|_efficientzerotensor|record_stream|"
     r"_local_scalar_dense|_assert|_linalg_check_errors|is_|sym_|equal|_pin_memory|set_|resize_)"
 )
+_LOSS = re.compile(r"aten\.(?!_ctc).*(_loss|cross_entropy)")  # CTC's infinity may yet be zeroed.
 _SAME_KERNEL = "it has only float64 or integers, so on the CPU its replay is the same kernel"
 _NOT_PLAIN = "it takes or gives a sparse, quantised or other special tensor"
 
@@ -38,9 +40,12 @@ _NOT_PLAIN = "it takes or gives a sparse, quantised or other special tensor"
 class Operations(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, ledger: Ledger, sites: Sites, report: Callable[[Site], None]) -> None:
+    def __init__(
+        self, ledger: Ledger, sites: Sites, first: int, report: Callable[[Site], None]
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.stepping, self.non_finite = False, NonFinite(ledger)
+        self.state = TrainingState(sites, self.non_finite, first)
         self.devices: dict[str, Device | None] = {}
         self._ledger, self._sites, self._report = ledger, sites, report
         self._lock = threading.RLock()  # Each card's backward pass has a thread of its own.
@@ -164,7 +169,9 @@ class Operations(TorchDispatchMode):
         else:
             ledger.counts["repeats"] += 1
 
-        maker = inherited or f"{case.routine} at {site.location or site.library_location}"
+        maker = inherited
+        if worst and not isinstance(inherited, Entry):
+            maker = self._origin(func, part, site, worst)
         if entry and entry.result.status == "failed" and whole:
             entry.cases = [*entry.cases, replace(case, call=whole())]
         if entry and tracker.take(entry, inherited):
@@ -177,6 +184,33 @@ class Operations(TorchDispatchMode):
             tracker.mark(filled, None)
         elif site.phase == "optimizer" or all(x.numel() == 1 for x in results.values()):
             tracker.reached(maker)
+            # A script may skip the backward pass of such a loss, and an evaluation has none.
+            value = next(iter(results.values()))
+            trained = torch.is_grad_enabled() and any(x.requires_grad for x in inputs.values())
+            is_a_loss = _LOSS.match(case.routine) or (trained and worst == finiteness.NOT_A_NUMBER)
+            if (
+                is_a_loss
+                and site.phase == "forward"
+                and not value.dim()
+                and finiteness.level(value)
+            ):
+                self.state.blame_loss(value, site)
+
+    def _origin(self, func: Any, part: Part, site: Site, worst: int) -> Entry | str:
+        """Tell where a result's NaN or infinity came in. A mask beside a NaN is not its origin."""
+        place = f"{func.overloadpacket} at {site.location or site.library_location}"
+        place += f", in {site.module}" * bool(site.module)
+        now, before = (finiteness.read_inputs(func, call) for call in (part.live, part.before()))
+        pairs = zip(now, before, strict=True)
+        sources = [
+            x for x, old in pairs if isinstance(x, Tensor) and finiteness.level(old) >= worst
+        ]
+        if not sources:
+            return place
+        return self.non_finite.maker(sources) or (
+            f"an input of {place}. No watched operation made that input, so it came with a batch "
+            f"or a checkpoint, or from {UNSEEN}"
+        )
 
     def _case(self, func: Any, call: Call, results: dict[str, Tensor]) -> RecordedCall:
         tensors = call.tensors()

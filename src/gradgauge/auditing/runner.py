@@ -21,7 +21,7 @@ class _Stop(BaseException):
 
 class _AuditOnImport:
     def __init__(self, job: dict[str, Any], stack: ExitStack) -> None:
-        self._job, self._stack, self._folder = job, stack, Path.cwd()
+        self._job, self._stack = job, stack
         self.over, self.variables = False, dict[str, Any]()
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
@@ -41,12 +41,10 @@ class _AuditOnImport:
         from gradgauge.auditing.auditor import Auditor
         from gradgauge.auditing.settings import Settings
         from gradgauge.devices import open_device
-        from gradgauge.sources.scripts import Script
 
         if name := self._job["device"]:
             self._stack.enter_context(open_device(name).in_use(deterministic=False))
-        script = Script(self._job["command"], str(self._folder))
-        self._stack.enter_context(Auditor(Settings(**self._job["settings"]), script, self._deliver))
+        self._stack.enter_context(Auditor(Settings(**self._job["settings"]), self._deliver))
 
     def _deliver(self, run: Any) -> None:
         from gradgauge.files import write_atomically

@@ -6,10 +6,12 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 
+import psutil
 import typer
 
 from gradgauge import _autoload
@@ -18,13 +20,16 @@ from gradgauge.auditing.settings import Settings, names, step_range
 from gradgauge.cli.output import INTERRUPTED, console, errors
 from gradgauge.declarations.project import find_project
 from gradgauge.errors import UsageError
+from gradgauge.execution import janitor
 from gradgauge.execution.worker import describe_device
 from gradgauge.reports.audit import doubt
 from gradgauge.reports.audit_folder import publish
 from gradgauge.results import store
 from gradgauge.results.folder import RUN_FILES, claimed
+from gradgauge.sources.scripts import remove_stored_commands
 
 _POLL_SECONDS, _SECONDS_TO_END = 1.0, 2.0
+_SECONDS_TO_TERMINATE = 5.0
 _STAND_IN = "npu-standin"
 
 
@@ -38,6 +43,7 @@ def audit(
     stop: bool,
     device: str | None,
 ) -> None:
+    remove_stored_commands()
     if not script.is_file():
         raise UsageError(f"there is no script {script}. Give a Python file, without `python`.")
     if device is not None and (device := device.strip().lower()) != _STAND_IN:
@@ -51,12 +57,15 @@ def audit(
     with (
         claimed(out, RUN_FILES, store.FORMAT, store.FORMAT_VERSION),
         tempfile.TemporaryDirectory() as scratch,
+        _janitor(scratch) as tell,
+        _termination_noted() as terminated,
     ):
         so_far, complete = Path(scratch, "so_far.json"), Path(scratch, "complete.json")
         job = {"command": [str(script), *(arguments or ())], "settings": asdict(settings)}
         job |= {"device": device, "stop": stop, "so_far": str(so_far), "complete": str(complete)}  # type: ignore[dict-item]
-        variables = os.environ | (_autoload.ENVIRONMENT if device else {})
+        variables = os.environ | (_autoload.ENVIRONMENT if device else {}) | {janitor.MARK: scratch}
         child = subprocess.Popen([sys.executable, runner.__file__, json.dumps(job)], env=variables)
+        tell(child.pid)
         run, interrupted = None, False
         try:
             while not _has_ended(child, _POLL_SECONDS):
@@ -65,9 +74,15 @@ def audit(
                     errors.print("The audit is done, and the script goes on. Ctrl-C ends it.")
         except KeyboardInterrupt:
             interrupted = True
-            _interrupt(child)
+            # The janitor cannot trace the script's children once the script has ended.
+            with suppress(psutil.Error):
+                for process in psutil.Process(child.pid).children(recursive=True):
+                    tell(process.pid)
+            (_terminate if terminated else _interrupt)(child)
         broke = "" if interrupted else _why_it_broke(child.returncode)
         run = run or _report(complete if complete.exists() else so_far, out, broke)
+        if not interrupted:  # What the script has left running on purpose is its own affair.
+            tell(janitor.SPARE)
     facts = run.environment["audit"]
     if any(result.fails_the_run for result in run.results):
         errors.print(*[f"gradgauge: {broke}\n"] * bool(broke), end="")
@@ -95,6 +110,39 @@ def _has_ended(child: "subprocess.Popen[bytes]", seconds: float) -> bool:
     return child.returncode is not None
 
 
+@contextmanager
+def _janitor(scratch: str) -> Iterator[Callable[[object], object]]:
+    """It ends the script even if this process is killed. The function sends it a line."""
+    with janitor.start(scratch) as process:
+        pipe = process.stdin
+        assert pipe is not None
+        yield lambda line: pipe.write(f"{line}\n".encode())
+
+
+@contextmanager
+def _termination_noted() -> Iterator[list[int]]:
+    """SIGTERM interrupts as Ctrl-C does. The list tells them apart."""
+    received: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    previous = signal.signal(signal.SIGTERM, note)
+    try:
+        yield received
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _terminate(child: "subprocess.Popen[bytes]") -> None:
+    """The script gets the signal that it would get without the audit, and time to act on it."""
+    child.terminate()
+    with suppress(KeyboardInterrupt):
+        _has_ended(child, _SECONDS_TO_TERMINATE)
+    _kill(child)
+
+
 def _interrupt(child: "subprocess.Popen[bytes]") -> None:
     """A terminal has sent Ctrl-C to the script too. A job runner has told only this process."""
     try:
@@ -102,8 +150,12 @@ def _interrupt(child: "subprocess.Popen[bytes]") -> None:
             child.send_signal(signal.SIGINT if os.name == "posix" else signal.SIGTERM)
         child.wait()
     except KeyboardInterrupt:
-        child.kill()
-        child.wait()
+        _kill(child)
+
+
+def _kill(child: "subprocess.Popen[bytes]") -> None:
+    child.kill()
+    child.wait()
 
 
 def _why_it_broke(status: int) -> str:

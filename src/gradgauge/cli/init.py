@@ -1,6 +1,7 @@
 """`gradgauge init`."""
 
 import os
+import re
 from pathlib import Path
 
 from gradgauge.cli.output import console
@@ -12,9 +13,15 @@ def init(package: str | None, origin: str | None) -> None:
     repository, origin = examine(Path.cwd(), package), origin or own_origin()
     if Path(origin).exists():
         origin = Path(origin).resolve().as_uri()
+    origin, given = _without_credentials(origin), origin
     for action, path in write_files(repository, origin):
         console.print(f"{action:8} {os.path.relpath(path)}", soft_wrap=True)
     notes = []
+    if origin != given:
+        notes.append(
+            f"These files are meant to be committed, so they name {origin} without the URL's "
+            "credentials or query. Give pip those through your CI's secrets."
+        )
     if "file:" in origin:
         notes.append(
             f"The workflow installs gradgauge from {origin}, which a hosted runner cannot reach. "
@@ -32,3 +39,15 @@ def init(package: str | None, origin: str | None) -> None:
     )
     for note in notes:
         console.print(f"\n{note}", soft_wrap=True)
+
+
+def _without_credentials(url: str) -> str:
+    """A user name is often a token too, except over SSH. pip fills in a `${VARIABLE}` itself."""
+
+    def kept(match: re.Match[str]) -> str:
+        user, _, password = match[2].partition(":")
+        if re.fullmatch(r"\$\{\w+\}", password or user):
+            return match[0]
+        return match[1] + f"{user}@" * ("ssh" in match[1])
+
+    return re.sub(r"\?[^#]*", "", re.sub(r"^([\w+]+://)([^/]*)@", kept, url))

@@ -17,7 +17,7 @@ from gradgauge.errors import UsageError
 from gradgauge.execution.cluster import evaluate_on
 from gradgauge.execution.pool import Pool
 from gradgauge.execution.worker import Environment
-from gradgauge.files import digest
+from gradgauge.files import PRIVATE, digest
 from gradgauge.metrics import timing
 from gradgauge.metrics.definitions import ACCURACY, USUAL
 from gradgauge.reports import files, terminal
@@ -68,7 +68,7 @@ def verify(
                 raise UsageError(
                     "an audit's case runs here, in its own dtypes; leave out --dtype and --ray"
                 )
-        if case.resolve().parent == (out / store.CASES).resolve():
+        if case.resolve().parent in ((out / store.CASES).resolve(), (out / PRIVATE).resolve()):
             out /= store.REPLAY
     elif search and not selection.function:  # A function is searched in its example's dtype.
         filters = replace(filters, dtypes=filters.dtypes or ["float32"])
@@ -81,9 +81,10 @@ def verify(
     request: dict[str, Any] = {"operation": "evaluate", "metrics": ACCURACY, "thorough": True}
     if search:
         seconds = search / sum(-(-len(own) // workers[name]) for name, own in shares)
-        request = {"operation": "search", "seconds": seconds, "folder": str(out / store.CASES)}
+        folder = out / (PRIVATE if selection.inputs else store.CASES)
+        request = {"operation": "search", "seconds": seconds, "folder": str(folder)}
     elif recorded:
-        request = {"operation": "shrink", "folder": str(out / store.CASES)}
+        request = {"operation": "shrink", "folder": str(out)}
     _measure("verify", plan, request, [seeds, search], out=out, jobs=workers, **common)
 
 

@@ -39,6 +39,7 @@ def cached(make: Callable[[], Inputs]) -> Inputs:
     with contextlib.suppress(OSError, RuntimeError):  # An unwritable cache only costs time.
         folder.mkdir(parents=True, exist_ok=True)
         try:
+            unfinished.touch(0o600)  # The inputs may be real data.
             torch.save(inputs, unfinished)
             unfinished.replace(path)
         finally:

@@ -1,22 +1,43 @@
 """A small process that cleans up after a command, even after one that was killed.
 
 It waits for its standard input to close. Then it ends every process that carries the command's
-mark, and removes the command's temporary folder.
+mark, and removes the command's temporary folder. On that input the command may send the id of a
+process that must end too, with all of its descendants, or `SPARE` so that none is ended.
 """
 
 import os
 import shutil
+import subprocess
 import sys
 from contextlib import suppress
 
-MARK = "GRADGAUGE_SCRATCH"
+MARK, SPARE = "GRADGAUGE_SCRATCH", "spare"
 
 
-def _clean_up(folder: str) -> None:
+def start(folder: str) -> "subprocess.Popen[bytes]":
+    """Start the janitor for the processes whose variable `MARK` names this temporary folder."""
+    command, nowhere = [sys.executable, "-P", __file__, folder], subprocess.DEVNULL
+    return subprocess.Popen(
+        command, 0, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere, start_new_session=True
+    )
+
+
+def _end_processes(folder: str) -> None:
     import psutil  # Not for those who only import `MARK`.
 
-    spared = {os.getpid(), os.getppid()}
-    sys.stdin.read()
+    spared, family = {os.getpid(), os.getppid()}, []
+    for line in sys.stdin:
+        if line.strip() == SPARE:
+            return
+        with suppress(psutil.Error):  # It notes the start time, so a reused id is safe.
+            family.append(psutil.Process(int(line)))
+    # A child that was given an environment of its own has no mark.
+    for process in family:
+        with suppress(psutil.Error):
+            process.suspend()
+            family += process.children()
+        with suppress(psutil.Error):
+            process.kill()
     while marked := [
         process
         for process in psutil.process_iter(["environ"])
@@ -25,8 +46,8 @@ def _clean_up(folder: str) -> None:
         for process in marked:
             with suppress(psutil.Error):
                 process.kill()
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":
-    _clean_up(sys.argv[1])
+    _end_processes(sys.argv[1])
+    shutil.rmtree(sys.argv[1], ignore_errors=True)

@@ -4,8 +4,6 @@ import multiprocessing
 import multiprocessing.forkserver
 import multiprocessing.util
 import os
-import subprocess
-import sys
 import tempfile
 from contextlib import suppress
 from functools import cache
@@ -29,10 +27,7 @@ def scratch_folder() -> str:
         return lent
     too_long = os.name == "posix" and len(os.fsencode(tempfile.gettempdir())) > _LONGEST_FOLDER
     folder = tempfile.mkdtemp(prefix="gradgauge-", dir="/tmp" if too_long else None)
-    command, nowhere = [sys.executable, "-P", janitor.__file__, folder], subprocess.DEVNULL
-    process = subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere, start_new_session=True
-    )
+    process = janitor.start(folder)
     os.environ[janitor.MARK] = folder
     # After multiprocessing's own clean-up, which has priority -100.
     multiprocessing.util.Finalize(None, process.communicate, exitpriority=-200)

@@ -36,7 +36,7 @@ from gradgauge.files import digest, relative_name
 from gradgauge.metrics import timing
 from gradgauge.results.records import Result, encode
 from gradgauge.results.watching import INSTALLED, PACKAGE
-from gradgauge.search.cutting import replay_and_shrink
+from gradgauge.search.saving import replay_and_shrink
 from gradgauge.sources.source import Source
 
 # What the worker is doing when it runs no variant.

@@ -9,7 +9,7 @@ from gradgauge.declarations.project import find_project
 from gradgauge.reports import audit, files
 from gradgauge.results.environment import describe_environment
 from gradgauge.results.folder import PAGE_NAME, RunFolder
-from gradgauge.results.store import CASES, Run
+from gradgauge.results.store import Run
 from gradgauge.results.tables import Tables
 
 
@@ -21,7 +21,7 @@ def publish(run: Run, out: Path, console: Console, doubt: str) -> None:
     found = describe_environment(replace(project, root=project.root or Path.cwd()), {})
     run.environment = found | run.environment
     for result in (result for result in run.results if result.saved_case):
-        result.saved_case = str(out / CASES / Path(str(result.saved_case)).name)
+        result.saved_case = str(out.joinpath(*Path(str(result.saved_case)).parts[-2:]))
     folder, tables = RunFolder(out, run), Tables.of_run(run)
     folder.save()
     failed = any(result.fails_the_run for result in run.results)

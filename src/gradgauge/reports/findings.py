@@ -9,10 +9,15 @@ from typing import Any
 import pandas as pd
 
 from gradgauge.accuracy.checks import WORST
+from gradgauge.files import PRIVATE
 from gradgauge.results.store import REPLAY
 from gradgauge.results.tables import Tables
 
 _MOST_LISTED = 8
+_REAL_VALUES = (
+    "its saved case holds real values, such as activations, weights or token ids. Only you can "
+    "read it. Do not attach it to a public report"
+)
 _OF_THE_CHECK = ["case_id", "quantity", "remark", "limit", "limit_origin", "cause"]
 
 
@@ -52,6 +57,8 @@ class Finding:
             yield f"also at {len(self.workloads) - 1} other places or shapes"
         elif others:
             yield f"also in: {listed(pd.Series(others))}"
+        if Path(case.saved_case).parent.name == PRIVATE:
+            yield _REAL_VALUES
 
     def replay_command(self, out: Path) -> str:
         """It writes to a folder of its own, and so keeps the report in `out`."""

@@ -5,68 +5,44 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradgauge.cases import Group
-from gradgauge.files import read_json
+from gradgauge.accuracy.checks import Check
 from gradgauge.inputs.call import Call
 from gradgauge.inputs.snapshots import laid_out
 from gradgauge.results.records import Result
-from gradgauge.sources.recorded import RecordedCall, decode_recorded, write_recorded
-from gradgauge.sources.scripts import Script
+from gradgauge.sources.recorded import RecordedCall
 from gradgauge.torch_internals import map_tensors
 
-_SEVERITY_KEPT, _SECONDS_TO_SHRINK = 0.1, 60
+_SEVERITY_KEPT = 0.1
 _VECTOR_WIDTH = 64  # A fault in a kernel's tail depends on the size beyond a multiple of this.
 _MOST_ROUNDED = 256
 Cut = dict[int, tuple[int, int]]  # For the axes of one size: the first element kept, and how many.
 
 
-def replay_and_shrink(
-    path: Path, group: Group, folder: Path, announce: Callable[[str | None], None]
-) -> Result:
-    case = decode_recorded(path, read_json(path))
-    torch.set_num_threads(group.setting.threads)
-    small, result = shrink_recorded(case, group.setting.device, _SECONDS_TO_SHRINK, 0, announce)
-    if small is not case:
-        result.saved_case = str(smaller := write_recorded(small, folder))
-        if script := Script.of(path):
-            script.remember_for(smaller)
-    return replace(result, setting=group.setting, inputs={"elements": small.elements})
-
-
 def shrink_recorded(
     case: RecordedCall,
+    result: Result,
     device: str,
     seconds: float,
-    small_enough: int = 0,
-    announce: Callable[[str | None], None] = lambda variant: None,
+    small_enough: int,
+    announce: Callable[[str | None], None],
 ) -> tuple[RecordedCall, Result]:
-    """The smallest call found that fails as this one does, or this one if it does not fail."""
+    """Return the smallest call found that fails as `case` did in `result`, and its own result."""
 
-    def run(candidate: RecordedCall) -> Result:
-        return candidate.evaluated(device, announce=announce)
-
-    result = run(case)
     fault, end = result.decisive_check, time.monotonic() + seconds
-    if fault is None or result.status != "failed":
-        return case, result
+    assert fault is not None
     wanted = max(_SEVERITY_KEPT * fault.bound_used, 1)
     while case.elements > small_enough:
         for call in _simpler(case.call):
             if time.monotonic() > end:
                 return case, result
             if _fits(candidate := replace(case, call=call)):
-                found = (outcome := run(candidate)).decisive_check
-                if (
-                    found
-                    and _kind(found.quantity) == _kind(fault.quantity)
-                    and found.bound_used > wanted
-                ):
+                outcome = candidate.evaluated(device, announce=announce)
+                if (found := outcome.decisive_check) and is_same_fault(found, fault, wanted):
                     case, result = replace(candidate, finding=outcome.reason), outcome
                     break
         else:
@@ -74,8 +50,10 @@ def shrink_recorded(
     return case, result
 
 
-def _kind(quantity: str) -> str:
-    return quantity.partition("[")[0]
+def is_same_fault(found: Check, fault: Check, beyond: float) -> bool:
+    """Tell whether `found` fails on the same quantity, by more than `beyond` times its bound."""
+    same = found.quantity.partition("[")[0] == fault.quantity.partition("[")[0]
+    return same and found.bound_used > beyond
 
 
 def _fits(case: RecordedCall) -> bool:

@@ -3,7 +3,7 @@
 import base64
 import math
 import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -25,7 +25,7 @@ from gradgauge.inputs.snapshots import laid_out
 from gradgauge.results.records import Result
 from gradgauge.sources import scripts
 
-FORMAT, FORMAT_VERSION = "gradgauge-recorded-call", 1
+FORMAT, FORMAT_VERSION = "gradgauge-recorded-call", 2
 WORKLOAD, VARIANT = "saved_case", "subject"
 _MOST_READABLE = 4096  # A larger tensor is stored as compressed bytes.
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
@@ -43,6 +43,9 @@ class RecordedCall:
     on_cpu: Collection[str] = ()
     reduced_precision: str = ""
     finding: str = ""
+    generated: bool = False  # Whether its values are random ones, and not those of the training.
+    modules: Sequence[str] = ()  # Importing these registers the operator's kernels.
+    scripts: Sequence[str] | None = None  # The files that a replay must not run, if they are known.
     find: Callable[[], Any] = field(default=lambda: None, compare=False)  # Gives the target.
     variant = VARIANT
 
@@ -82,9 +85,10 @@ def dtype_of(call: Call, results: object = ()) -> str:
 
 
 def write_recorded(case: RecordedCall, folder: Path) -> Path:
-    document = {"format": FORMAT, "format_version": FORMAT_VERSION}
+    document: dict[str, Any] = {"format": FORMAT, "format_version": FORMAT_VERSION}
     document |= {key: getattr(case, key) for key in _STORED} | {"on_cpu": sorted(case.on_cpu)}
-    document |= {"torch": str(torch.__version__)}
+    document |= {"torch": str(torch.__version__), "generated": case.generated}
+    document |= {"modules": case.modules, "scripts": case.scripts}
     document |= {
         part: {name: _encode(value) for name, value in values.items()}
         for part, values in vars(case.call).items()
@@ -99,7 +103,15 @@ def decode_recorded(path: Path, stored: Any) -> RecordedCall:
         facts = {key: str(document[key]) for key in _STORED}
         facts_and_call: dict[str, Any] = facts | {"call": Call(*parts)}
         facts_and_call["on_cpu"] = list(map(str, document["on_cpu"]))
-        return RecordedCall(**facts_and_call, find=scripts.finder(facts["target"], path))
+        modules, files = list(map(str, document.get("modules", ()))), document.get("scripts")
+        files = None if files is None else list(map(str, files))
+        return RecordedCall(
+            **facts_and_call,
+            generated=document.get("generated") is True,
+            modules=modules,
+            scripts=files,
+            find=scripts.finder(facts["target"], modules, files),
+        )
 
 
 def _encode(value: Any) -> Any:

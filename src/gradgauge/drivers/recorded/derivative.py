@@ -13,7 +13,7 @@ from gradgauge.declarations.recorded import DerivativeRoutine
 from gradgauge.declarations.variant import Variant
 from gradgauge.drivers.differences import Differences, Point
 from gradgauge.drivers.recorded.base import RecordedDriver
-from gradgauge.drivers.recorded.sandbox import NotReplayable, sandboxed
+from gradgauge.drivers.recorded.sandbox import TAKES_A_MODULE, NotReplayable, sandboxed
 from gradgauge.errors import explain
 from gradgauge.inputs.call import Call, named_leaves
 from gradgauge.inputs.snapshots import laid_out, widened
@@ -80,5 +80,5 @@ def _relaid(values: Tensor, like: Tensor) -> Tensor:
 
 def _own_copy(value: Any) -> Any:
     if isinstance(getattr(value, "__self__", value), torch.nn.Module):
-        raise NotReplayable("it takes a module, whose state a second run could change")
+        raise NotReplayable(TAKES_A_MODULE)
     return value if isinstance(value, Tensor) else copy.deepcopy(value)

@@ -14,6 +14,10 @@ from torch import Tensor
 from gradgauge.drivers.precision import Float64, float64_by_default
 from gradgauge.torch_internals import leaves, map_leaves, written_arguments
 
+OUT_OF_REACH = USES_OTHER_TENSORS, TAKES_A_MODULE = (
+    "it uses a tensor that is none of its arguments",
+    "it takes a module, whose state a second run could change",
+)
 _CPU = torch.device("cpu")
 
 
@@ -44,7 +48,7 @@ class Sandbox(Float64):
         for x in given:
             foreign = x.untyped_storage() not in self._own
             if not x.is_cpu or (foreign and (x.requires_grad or id(x) in written)):
-                raise NotReplayable("it uses a tensor that is none of its arguments")
+                raise NotReplayable(USES_OTHER_TENSORS)
         result = super().__torch_dispatch__(func, types, args, kwargs)
         self._own |= {x.untyped_storage() for x in _dense(result)} - {
             x.untyped_storage() for x in given
