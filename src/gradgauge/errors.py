@@ -48,7 +48,7 @@ def is_deliberate(error: BaseException) -> bool:
     """Return whether an explicit `raise` or `assert` in the subject's own code is behind an error.
 
     A `ValueError` from unpacking a tuple, or from inside a library that the subject misused, is an
-    accident. `torch._assert` and `torch._check` count as the caller's own `assert`.
+    accident. The functions that torch offers for assertions count as the caller's own.
     """
     trace = error.__traceback__
     while trace and trace.tb_next:
