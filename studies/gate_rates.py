@@ -21,7 +21,7 @@ from gradgauge.execution.worker import Environment
 from gradgauge.gate.changes import why_not_compared
 from gradgauge.gate.comparison import Gate, default_budget
 from gradgauge.gate.trees import exported
-from gradgauge.sources.source import Source
+from gradgauge.source import Source
 from studies.planted_changes import ROUTINES, Repository, planted_repository
 from studies.rival_gates import asv_continuous_fails, pytest_benchmark_fails
 

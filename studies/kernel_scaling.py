@@ -16,10 +16,10 @@ from gradgauge import Workload, models
 from gradgauge.cases import Setting
 from gradgauge.declarations.hard import Maker
 from gradgauge.declarations.suite import load_suite
-from gradgauge.drivers.base import Prepared
 from gradgauge.engine import open_driver
 from gradgauge.metrics import memory, timing
 from gradgauge.metrics.memory import keep_freed_memory
+from gradgauge.subjects.driver import Prepared
 
 
 def _tensors(factor: int) -> Maker:

@@ -11,7 +11,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.autograd.profiler import profile
 
-from gradgauge import torch_internals as harness
+from gradgauge.core import torch_internals as harness
 from gradgauge_impl import _torch_internals as routines
 from support import ROOT, needs_the_stand_in, run_module
 

@@ -1,15 +1,15 @@
 """Where the names that `gradgauge` exports are defined."""
 
-from gradgauge.accuracy.checks import Check as Check
-from gradgauge.accuracy.checks import Limit as Limit
-from gradgauge.accuracy.comparison import grade as grade
-from gradgauge.accuracy.tolerances import Bound as Bound
 from gradgauge.api import Audit as Audit
 from gradgauge.api import assert_accurate as assert_accurate
 from gradgauge.api import audit as audit
 from gradgauge.api import function_routine as function_routine
 from gradgauge.api import measure as measure
 from gradgauge.api import optimizer_routine as optimizer_routine
+from gradgauge.core.call import Call as Call
+from gradgauge.core.call import Inputs as Inputs
+from gradgauge.core.errors import Unavailable as Unavailable
+from gradgauge.core.errors import UsageError as UsageError
 from gradgauge.declarations import invariants as invariants
 from gradgauge.declarations import models as models
 from gradgauge.declarations import regimes as regimes
@@ -25,8 +25,8 @@ from gradgauge.declarations.routine import SamplerRoutine as SamplerRoutine
 from gradgauge.declarations.scenario import Scenario as Scenario
 from gradgauge.declarations.variant import Variant as Variant
 from gradgauge.declarations.workload import Workload as Workload
-from gradgauge.errors import Unavailable as Unavailable
-from gradgauge.errors import UsageError as UsageError
-from gradgauge.inputs.call import Call as Call
-from gradgauge.inputs.call import Inputs as Inputs
+from gradgauge.numerics.bounds import Bound as Bound
+from gradgauge.numerics.checks import Check as Check
+from gradgauge.numerics.checks import Limit as Limit
+from gradgauge.numerics.comparison import grade as grade
 from gradgauge.results.loading import load as load

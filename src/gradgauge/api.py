@@ -11,27 +11,27 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from gradgauge.auditing.auditor import Auditor
-from gradgauge.auditing.settings import Settings, names, step_range
 from gradgauge.cases import Filters, select
+from gradgauge.core.errors import UsageError
+from gradgauge.core.files import relative_name
+from gradgauge.core.tensor_files import as_inputs, read_inputs
 from gradgauge.declarations.project import Project, find_project
 from gradgauge.declarations.routine import FunctionRoutine, OptimizerRoutine, Routine
 from gradgauge.devices import Device, open_device
-from gradgauge.drivers.base import SKIPPED
-from gradgauge.drivers.recorded.sandbox import random_state_kept
 from gradgauge.engine import evaluate
-from gradgauge.errors import UsageError
-from gradgauge.files import relative_name
-from gradgauge.inputs.tensor_files import as_inputs, read_inputs
 from gradgauge.metrics import timing
 from gradgauge.metrics.definitions import ACCURACY, USUAL
 from gradgauge.results import known, store
 from gradgauge.results.records import Result, why_not_vouched
 from gradgauge.results.store import Run
 from gradgauge.results.tables import Tables
-from gradgauge.sources.functions import declare_function, examine_function
-from gradgauge.sources.optimizers import declare_optimizer
-from gradgauge.sources.targets import TOLERANCE, Target, Targets
+from gradgauge.subjects.driver import SKIPPED
+from gradgauge.subjects.function.declaring import declare_function, examine_function
+from gradgauge.subjects.operator.sandbox import random_state_kept
+from gradgauge.subjects.optimizer.declaring import declare_optimizer
+from gradgauge.subjects.targets import TOLERANCE, Target, Targets
+from gradgauge.training.auditor import Auditor
+from gradgauge.training.settings import Settings, names, step_range
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
+from gradgauge.core.call import DTYPES
+from gradgauge.core.errors import UsageError, unknown
 from gradgauge.declarations.routine import Routine
 from gradgauge.declarations.workload import Workload
 from gradgauge.devices import is_card
-from gradgauge.errors import UsageError, unknown
-from gradgauge.inputs.call import DTYPES
 
 _DTYPE_SPELLINGS = {
     **dict.fromkeys(("fp32", "f32", "float", "single"), "float32"),

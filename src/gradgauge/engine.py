@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from gradgauge.accuracy.checks import Check
 from gradgauge.cases import Group, Setting, thread_count
+from gradgauge.core.errors import DeviceLost, Unavailable, explain
+from gradgauge.core.forks import end_returning_forks
+from gradgauge.core.torch_internals import unlimited_recompilation
 from gradgauge.declarations.fingerprint import fingerprint
-from gradgauge.declarations.recorded import DerivativeRoutine, OperationRoutine, RecordedRoutine
 from gradgauge.declarations.routine import (
     FunctionRoutine,
     OptimizerRoutine,
@@ -23,22 +24,26 @@ from gradgauge.declarations.variant import Variant
 from gradgauge.declarations.workload import Workload
 from gradgauge.devices import is_timed
 from gradgauge.devices.base import Accelerator
-from gradgauge.drivers.base import Driver, Prepared
-from gradgauge.drivers.function import FunctionDriver
-from gradgauge.drivers.optimizers.conformance import ConformanceDriver
-from gradgauge.drivers.optimizers.driver import OptimizerDriver
-from gradgauge.drivers.recorded.derivative import DerivativeDriver
-from gradgauge.drivers.recorded.operation import OperationDriver
-from gradgauge.drivers.sampler import SamplerDriver
-from gradgauge.errors import DeviceLost, Unavailable, explain
-from gradgauge.forks import end_returning_forks
 from gradgauge.metrics import bandwidth, memory, timing, tracing
 from gradgauge.metrics.definitions import METRICS, Observations
+from gradgauge.numerics.checks import Check
 from gradgauge.results.records import Result, Stage
-from gradgauge.torch_internals import unlimited_recompilation
+from gradgauge.subjects.driver import Driver, Prepared
+from gradgauge.subjects.function.driver import FunctionDriver
+from gradgauge.subjects.operator.declaring import (
+    DerivativeRoutine,
+    OperationRoutine,
+    RecordedRoutine,
+)
+from gradgauge.subjects.operator.derivative import DerivativeDriver
+from gradgauge.subjects.operator.operation import OperationDriver
+from gradgauge.subjects.optimizer.conformance import ConformanceDriver
+from gradgauge.subjects.optimizer.driver import OptimizerDriver
+from gradgauge.subjects.sampler import SamplerDriver
 
 # Raise this when a change to the harness makes new figures unlike the stored ones.
 _METHOD_VERSION = 1
+_COMPARING = ("gradgauge.numerics.comparison", "gradgauge.numerics.draws", "gradgauge.core.tensors")
 _STREAM = "streaming memory"  # No variant can have this name.
 
 end_returning_forks()  # Whatever runs a subject imports this module.
@@ -293,5 +298,5 @@ def _is_no_fault_of_the_case(error: BaseException) -> bool:
     ours = all(
         module.startswith(("gradgauge.", "torch", "numpy", "contextlib")) for module in modules
     )
-    comparing = ours and any(module.startswith("gradgauge.accuracy") for module in modules)
+    comparing = ours and any(module in _COMPARING for module in modules)
     return comparing or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)

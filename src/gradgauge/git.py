@@ -4,7 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from gradgauge.errors import UsageError
+from gradgauge.core.errors import UsageError
 
 _SET_FOR_HOOKS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
-from gradgauge.auditing.auditor import Auditor
-from gradgauge.auditing.settings import Settings
-from gradgauge.drivers.recorded import finiteness
+from gradgauge.core.torch_internals import leaves
 from gradgauge.results.store import Run
-from gradgauge.torch_internals import leaves
+from gradgauge.subjects.operator import finiteness
+from gradgauge.training.auditor import Auditor
+from gradgauge.training.settings import Settings
 
 _SAMPLES = 4
 # Many samples lie outside their operator's domain on purpose.

@@ -9,7 +9,7 @@ import torch
 from tests.own_code.sample_faults import CASES
 from torch import Tensor, nn
 
-from gradgauge.torch_internals import leaves
+from gradgauge.core.torch_internals import leaves
 from studies.functions.pairs import Pair, inputs_of, verdict
 from studies.functions.reported import BUGS
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradgauge import UsageError, assert_accurate, function_routine
-from gradgauge.torch_internals import map_tensors
+from gradgauge.core.torch_internals import map_tensors
 
 
 class Pair(NamedTuple):

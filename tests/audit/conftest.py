@@ -3,8 +3,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from gradgauge.auditing.auditor import Auditor
-from gradgauge.auditing.settings import Settings
+from gradgauge.training.auditor import Auditor
+from gradgauge.training.settings import Settings
 
 
 @pytest.fixture(autouse=True)

@@ -10,8 +10,8 @@ import torch
 from tiny_models import build, train
 
 import gradgauge as library
-from gradgauge.auditing.settings import step_range
-from gradgauge.sources.saved_case import read_case
+from gradgauge.reproducing.saved_case import read_case
+from gradgauge.training.settings import step_range
 from support import FIXTURES, ROOT, install_fake_npu, needs_the_stand_in, run_module
 
 SQUARE = """

@@ -14,7 +14,7 @@ import pytest
 import torch
 from studies.audit.faults import replace_kernel, scaled
 
-from gradgauge.sources.saved_case import read_case
+from gradgauge.reproducing.saved_case import read_case
 from support import FIXTURES, run_module
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="it needs file modes, signals and fork")

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from gradgauge.sources.saved_case import read_case
+from gradgauge.reproducing.saved_case import read_case
 
 plants_kernels = pytest.mark.skipif(torch.__version__ < "2.9", reason="it needs get_kernel")
 

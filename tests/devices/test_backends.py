@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import gradgauge as package
+from gradgauge.core.errors import UsageError
 from gradgauge.devices import Cuda
 from gradgauge.devices.npu import _check_versions
-from gradgauge.errors import UsageError
 from gradgauge.gate.record import read_comparison
 from gradgauge.integrations import asv_environment
 from gradgauge.results.environment import describe_processor

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gradgauge import Bound, grade
-from gradgauge.accuracy.msprobe import msprobe_grade
+from gradgauge.numerics.msprobe import msprobe_grade
 from support import randn
 
 

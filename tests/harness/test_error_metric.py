@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import gradgauge as package
-from gradgauge.accuracy.checks import WORST
 from gradgauge.integrations.asv import asv_benchmarks
+from gradgauge.numerics.checks import WORST
 from support import FIXTURES, make_project
 
 SUITE = """

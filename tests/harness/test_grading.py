@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from gradgauge import Bound, Unavailable, Variant, grade
-from gradgauge.accuracy.checks import WORST
-from gradgauge.accuracy.draws import grade_draws
+from gradgauge.numerics.checks import WORST
+from gradgauge.numerics.draws import grade_draws
 from support import failures, randn, seeded
 
 NAN, INF = math.nan, math.inf

@@ -8,12 +8,12 @@ from benchmarks.rmsprop import rmsprop
 
 from gradgauge import Scenario, Variant, Workload
 from gradgauge.cases import Setting
+from gradgauge.core.call import copy_to
 from gradgauge.devices import open_device
-from gradgauge.drivers.base import Prepared
 from gradgauge.engine import open_driver
 from gradgauge.execution import turns
-from gradgauge.inputs.call import copy_to
 from gradgauge.metrics import memory, timing
+from gradgauge.subjects.driver import Prepared
 from support import checks_on, failures, randn
 
 

@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from gradgauge import Bound, FunctionRoutine, HardInputs, Variant, Workload
 from gradgauge.cases import Group, Setting
-from gradgauge.search.hunt import search
-from gradgauge.search.shrinking import Candidate, shrink
+from gradgauge.reproducing.hunt import search
+from gradgauge.reproducing.shrinking import Candidate, shrink
 from support import randn
 
 

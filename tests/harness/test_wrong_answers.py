@@ -8,10 +8,10 @@ import torch
 
 from gradgauge import OptimizerRoutine, SamplerRoutine, Variant
 from gradgauge.cases import Filters, select
+from gradgauge.core.torch_internals import leaves, map_tensors
 from gradgauge.declarations.suite import load_suite
 from gradgauge.engine import evaluate
 from gradgauge.metrics.definitions import ACCURACY
-from gradgauge.torch_internals import leaves, map_tensors
 from support import ROOT
 
 ROUTINES = load_suite(ROOT / "benchmarks").routines

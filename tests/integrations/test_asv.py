@@ -7,7 +7,7 @@ import resource
 import pytest
 
 import gradgauge
-from gradgauge.accuracy.checks import WORST
+from gradgauge.numerics.checks import WORST
 from support import commit_all, lend_dependencies, run_module, with_home
 
 ENTROPY = "impl/gradgauge_impl/categorical/distributions.py"

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import gradgauge as package
 from gradgauge import assert_accurate, function_routine
-from gradgauge.drivers.precision import in_float64
+from gradgauge.numerics.arithmetic import in_float64
 from support import randn
 
 X = {"x": randn(6, 10)}

@@ -8,7 +8,7 @@ import signal
 import sys
 
 from gradgauge.cli.commands import app
-from gradgauge.errors import command_failure
+from gradgauge.core.errors import command_failure
 
 __all__ = ["app", "main"]
 

@@ -15,18 +15,18 @@ import psutil
 import typer
 
 from gradgauge import _autoload
-from gradgauge.auditing import runner
-from gradgauge.auditing.settings import Settings, names, step_range
 from gradgauge.cli.output import INTERRUPTED, console, errors
+from gradgauge.core.errors import UsageError
 from gradgauge.declarations.project import find_project
-from gradgauge.errors import UsageError
 from gradgauge.execution import janitor
 from gradgauge.execution.worker import describe_device
 from gradgauge.reports.audit import doubt
 from gradgauge.reports.audit_folder import publish
+from gradgauge.reproducing.scripts import remove_stored_commands
 from gradgauge.results import store
 from gradgauge.results.folder import RUN_FILES, claimed
-from gradgauge.sources.scripts import remove_stored_commands
+from gradgauge.training import runner
+from gradgauge.training.settings import Settings, names, step_range
 
 _POLL_SECONDS, _SECONDS_TO_END = 1.0, 2.0
 _SECONDS_TO_TERMINATE = 5.0

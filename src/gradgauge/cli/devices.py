@@ -4,7 +4,7 @@ from typing import Any
 
 from gradgauge import devices
 from gradgauge.cli.output import console
-from gradgauge.errors import UsageError
+from gradgauge.core.errors import UsageError
 from gradgauge.execution.worker import describe_device
 from gradgauge.results.environment import describe_processor
 

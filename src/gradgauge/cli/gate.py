@@ -14,7 +14,7 @@ from gradgauge.cases import take_shard
 from gradgauge.cli.options import Selection
 from gradgauge.cli.output import console, errors
 from gradgauge.cli.planning import Plan, filters_of, make_plan
-from gradgauge.errors import UsageError
+from gradgauge.core.errors import UsageError
 from gradgauge.execution.interpreters import differing_packages, find_interpreter
 from gradgauge.execution.tree import Tree
 from gradgauge.execution.worker import Environment

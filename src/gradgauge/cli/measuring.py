@@ -12,22 +12,22 @@ from gradgauge.cases import Group, Setting, by_device, take_shard, usual_jobs
 from gradgauge.cli.options import Selection
 from gradgauge.cli.output import INTERRUPTED, Progress, console, errors
 from gradgauge.cli.planning import Plan, filters_of, make_plan
+from gradgauge.core.errors import UsageError
+from gradgauge.core.files import PRIVATE, digest
 from gradgauge.declarations.fingerprint import fingerprint
-from gradgauge.errors import UsageError
 from gradgauge.execution.cluster import evaluate_on
 from gradgauge.execution.pool import Pool
 from gradgauge.execution.worker import Environment
-from gradgauge.files import PRIVATE, digest
 from gradgauge.metrics import timing
 from gradgauge.metrics.definitions import ACCURACY, USUAL
 from gradgauge.reports import files, terminal
+from gradgauge.reproducing.recorded import RecordedCall
+from gradgauge.reproducing.saved_case import read_case
 from gradgauge.results import known, store
 from gradgauge.results.environment import hosts_note
 from gradgauge.results.folder import PAGE_NAME, RUN_FILES, RunFolder, claimed
 from gradgauge.results.records import Result, unused_skips, why_not_vouched
 from gradgauge.results.tables import Tables
-from gradgauge.sources.recorded import RecordedCall
-from gradgauge.sources.saved_case import read_case
 
 
 def run(

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from gradgauge.cli import gate, measuring
 from gradgauge.cli.output import console
-from gradgauge.errors import UsageError
+from gradgauge.core.errors import UsageError
 from gradgauge.gate import record
 from gradgauge.results import asv_history, store
 from gradgauge.results.folder import RUN_FILES, RunFolder, claimed

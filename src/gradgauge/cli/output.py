@@ -8,7 +8,7 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
-from gradgauge.errors import UsageError
+from gradgauge.core.errors import UsageError
 
 INTERRUPTED = 130
 

@@ -10,15 +10,15 @@ from typing import Any
 from gradgauge.cases import Filters, Group, select
 from gradgauge.cli.options import Selection
 from gradgauge.cli.output import errors
+from gradgauge.core.errors import UsageError
 from gradgauge.declarations.project import Project, find_project
 from gradgauge.declarations.routine import Routine
 from gradgauge.devices import is_card
 from gradgauge.devices.base import interprets_triton
-from gradgauge.errors import UsageError
 from gradgauge.execution.worker import Environment, describe_device
 from gradgauge.gate.trees import exported, packages_in
 from gradgauge.results.environment import describe_environment
-from gradgauge.sources.source import Source
+from gradgauge.source import Source
 
 _INTERPRETED = "TRITON_INTERPRET is set: Triton's kernels run on no card, and nothing is timed."
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import torch
 
+from gradgauge.core.call import Inputs
+from gradgauge.core.files import cache_folder
 from gradgauge.declarations.fingerprint import fingerprint
-from gradgauge.files import cache_folder
-from gradgauge.inputs.call import Inputs
 
 
 def cached(make: Callable[[], Inputs]) -> Inputs:

@@ -16,14 +16,16 @@ from typing import Any
 
 import torch
 
-from gradgauge.accuracy.tensors import raw_bytes
+from gradgauge.core.tensors import raw_bytes
 
 # Code of these is described by the environment, not by the fingerprint.
 _LIBRARIES = {"torch", "numpy", "scipy", *sys.stdlib_module_names, "gradgauge"}
 # These parts of the harness make inputs, so their code counts.
 _INPUT_MAKERS = {
     *(f"gradgauge.declarations.{name}" for name in ("models", "histories", "hard", "regimes")),
-    *(f"gradgauge.sources.{name}" for name in ("captured", "scenarios", "variations")),
+    "gradgauge.subjects.captured",
+    "gradgauge.subjects.function.variations",
+    "gradgauge.subjects.optimizer.scenarios",
 }
 
 

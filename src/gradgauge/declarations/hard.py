@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgauge.core.call import Inputs
+from gradgauge.core.errors import unknown
+from gradgauge.core.torch_internals import map_tensors
 from gradgauge.declarations.regimes import STOCK, Shape
 from gradgauge.declarations.workload import Workload
-from gradgauge.errors import unknown
-from gradgauge.inputs.call import Inputs
-from gradgauge.torch_internals import map_tensors
 
 Maker = Callable[[torch.Generator], Inputs]
 

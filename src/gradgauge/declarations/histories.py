@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from gradgauge.core.call import Inputs
 from gradgauge.declarations import regimes
 from gradgauge.declarations.hard import HardInputs
-from gradgauge.inputs.call import Inputs
 
 SHORT, LONG = (20, 101), (2000, 256)
 # Beyond the size at which kernels split a tensor, and no multiple of any chunk.

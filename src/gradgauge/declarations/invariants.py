@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from gradgauge.accuracy.checks import WORST, Check
-from gradgauge.accuracy.comparison import grade
-from gradgauge.accuracy.tolerances import Bound
-from gradgauge.inputs.call import Inputs
+from gradgauge.core.call import Inputs
+from gradgauge.numerics.bounds import Bound
+from gradgauge.numerics.checks import WORST, Check
+from gradgauge.numerics.comparison import grade
 
 _SHIFT = 8.0
 

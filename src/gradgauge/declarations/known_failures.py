@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from gradgauge.errors import UsageError, unknown
+from gradgauge.core.errors import UsageError, unknown
 
 TABLE = "[[tool.gradgauge.known_failures]]"
 # In place of a check's name, for a case that raised, crashed or could not be run.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from gradgauge.inputs.call import Inputs
+from gradgauge.core.call import Inputs
 
 Shapes = list[tuple[int, ...]]
 

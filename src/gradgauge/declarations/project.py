@@ -8,10 +8,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from gradgauge.core.errors import UsageError, unknown
 from gradgauge.declarations.known_failures import KnownFailure, read_known_failures
 from gradgauge.declarations.thresholds import Thresholds
 from gradgauge.devices import kind_of
-from gradgauge.errors import UsageError, unknown
 
 _WITHOUT_A_SUITE = ("known_failures", "accept")  # These also serve --optimizer and --function.
 _KEYS = ("suite", "source", "build", "devices", "thresholds", "routines", *_WITHOUT_A_SUITE)

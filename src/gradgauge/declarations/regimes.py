@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradgauge.inputs.call import DTYPES
+from gradgauge.core.call import DTYPES
 
 Shape = tuple[int, int]
 _BEYOND_FLOAT16 = ("float32", "bfloat16", "float64")

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgauge.accuracy.checks import Check
-from gradgauge.accuracy.tolerances import Bound
+from gradgauge.core.call import DTYPES, Call, Inputs
 from gradgauge.declarations.hard import HardInputs
 from gradgauge.declarations.invariants import Invariant
 from gradgauge.declarations.names import check_name, check_unique
 from gradgauge.declarations.scenario import Usage
 from gradgauge.declarations.variant import Variant
 from gradgauge.declarations.workload import Workload
-from gradgauge.inputs.call import DTYPES, Call, Inputs
+from gradgauge.numerics.bounds import Bound
+from gradgauge.numerics.checks import Check
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,8 +12,8 @@ from importlib.util import module_from_spec
 from pathlib import Path
 from types import ModuleType
 
+from gradgauge.core.errors import UsageError, describe
 from gradgauge.declarations.routine import Routine
-from gradgauge.errors import UsageError, describe
 
 # Private helpers, and the entry points of asv and pytest.
 _NOT_DECLARATIONS = ("_", "asv_", "test_", "conftest")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from gradgauge.errors import UsageError, unknown
+from gradgauge.core.errors import UsageError, unknown
 
 _MEANINGS = {
     "time": (0, 1, "a share between 0 and 1, such as 0.05 for 5%"),

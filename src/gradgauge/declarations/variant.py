@@ -9,11 +9,11 @@ from typing import Any, Literal, get_args
 
 import torch
 
+from gradgauge.core.call import DTYPES
+from gradgauge.core.errors import Unavailable, unknown
 from gradgauge.declarations.names import check_name
 from gradgauge.declarations.workload import Workload
 from gradgauge.devices import KINDS, kind_of
-from gradgauge.errors import Unavailable, unknown
-from gradgauge.inputs.call import DTYPES
 
 Role = Literal["subject", "peer", "reference"]
 

@@ -6,11 +6,11 @@ from typing import Any, Literal, get_args
 
 import torch
 
+from gradgauge.core.call import DTYPES, Call, Inputs
+from gradgauge.core.errors import unknown
+from gradgauge.core.layouts import lay_out
 from gradgauge.declarations.names import check_name
 from gradgauge.declarations.scenario import Scenario
-from gradgauge.errors import unknown
-from gradgauge.inputs.call import DTYPES, Call, Inputs
-from gradgauge.inputs.layouts import lay_out
 
 Tier = Literal["quick", "standard", "large"]
 

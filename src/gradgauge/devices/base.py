@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from gradgauge.errors import Unavailable, UsageError, describe, unknown
+from gradgauge.core.errors import Unavailable, UsageError, describe, unknown
 
 _NAME = re.compile(r"cpu|mps|npu-standin|(cuda|npu|xpu)(:(0|[1-9][0-9]*))?")
 _CHOICES = ("cpu", "cuda", "cuda:N", "npu", "npu:N", "npu-standin", "xpu", "xpu:N", "mps")

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from gradgauge.core.errors import describe
+from gradgauge.core.torch_internals import has_kernel
 from gradgauge.devices.base import Accelerator, absent
-from gradgauge.errors import describe
-from gradgauge.torch_internals import has_kernel
 
 _VARIABLES = ("TASK_QUEUE_ENABLE", "ASCEND_LAUNCH_BLOCKING", "INF_NAN_MODE_ENABLE")
 _CANN_LIBRARY = re.compile(r"lib(hccl|ascend|acl|ge_|graph|opapi|nnop)\w*\.so")

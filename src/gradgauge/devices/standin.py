@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from gradgauge.core.errors import Unavailable, describe
+from gradgauge.core.torch_internals import custom_backend_name
 from gradgauge.devices import standin_backend
 from gradgauge.devices.base import Device, absent
 from gradgauge.devices.kernel_table import installed_table
-from gradgauge.errors import Unavailable, describe
-from gradgauge.torch_internals import custom_backend_name
 
 
 class StandIn(Device):

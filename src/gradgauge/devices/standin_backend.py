@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgauge import torch_internals
-from gradgauge.torch_internals import CPU_KEYS
+from gradgauge.core import torch_internals
+from gradgauge.core.torch_internals import CPU_KEYS
 
 PLACE = "npu:0"
 

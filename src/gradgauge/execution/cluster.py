@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gradgauge.cases import Group, by_device
-from gradgauge.errors import UsageError, command_failure, describe
+from gradgauge.core.errors import UsageError, command_failure, describe
 from gradgauge.execution import shipping
 from gradgauge.execution.pool import Pool
 from gradgauge.execution.server import scratch_folder

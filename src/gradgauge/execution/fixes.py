@@ -12,12 +12,12 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from gradgauge.accuracy.tensors import finite_l2
+from gradgauge.core.tensors import finite_l2
 from gradgauge.declarations.routine import Routine
 from gradgauge.declarations.variant import Variant
-from gradgauge.drivers import versions
-from gradgauge.drivers.base import Driver, Outputs
-from gradgauge.drivers.precision import uncompiled
+from gradgauge.numerics.arithmetic import uncompiled
+from gradgauge.subjects import versions
+from gradgauge.subjects.driver import Driver, Outputs
 
 # Stands for the outputs that no check is named after, such as an optimizer's updates.
 OTHER_OUTPUTS = ""

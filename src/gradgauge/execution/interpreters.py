@@ -9,9 +9,9 @@ import threading
 from functools import cache
 from pathlib import Path
 
-from gradgauge.errors import UsageError
+from gradgauge.core.errors import UsageError
+from gradgauge.core.files import cache_folder
 from gradgauge.execution.server import LENT, scratch_folder
-from gradgauge.files import cache_folder
 
 _OLDEST = [3, 11]
 _LIST_PACKAGES = """

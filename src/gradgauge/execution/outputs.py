@@ -12,16 +12,16 @@ from typing import Any
 import torch
 
 from gradgauge import engine
-from gradgauge.accuracy.checks import Check
 from gradgauge.cases import Group
+from gradgauge.core.call import Call
 from gradgauge.declarations.fingerprint import fingerprint
 from gradgauge.declarations.routine import Routine
 from gradgauge.declarations.variant import Variant
-from gradgauge.drivers import versions
-from gradgauge.drivers.base import Driver
 from gradgauge.execution.fixes import without_the_fix
-from gradgauge.inputs.call import Call
+from gradgauge.numerics.checks import Check
 from gradgauge.results.records import Result
+from gradgauge.subjects import versions
+from gradgauge.subjects.driver import Driver
 
 
 def record_digest(driver: Driver[Routine], variant: Variant, result: Result) -> None:

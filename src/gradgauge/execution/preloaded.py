@@ -4,7 +4,7 @@ import gc
 from contextlib import suppress
 from importlib import import_module
 
-from gradgauge.torch_internals import SLOW_IMPORT
+from gradgauge.core.torch_internals import SLOW_IMPORT
 
 for name in (SLOW_IMPORT, "numba", "scipy.special"):
     with suppress(ImportError):

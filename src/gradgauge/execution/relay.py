@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection, Listener
 from gradgauge.execution.server import LENT, worker_context
 from gradgauge.execution.tree import Tree
 from gradgauge.execution.worker import Environment
-from gradgauge.sources.source import Source
+from gradgauge.source import Source
 
 
 def serve() -> None:

@@ -9,8 +9,8 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
+from gradgauge.core.files import cache_folder
 from gradgauge.execution import janitor
-from gradgauge.files import cache_folder
 
 # None of these starts a thread pool or touches a device.
 _PRELOADED = ["gradgauge.execution.service", "gradgauge.execution.preloaded"]

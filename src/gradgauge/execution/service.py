@@ -26,18 +26,25 @@ import torch
 
 from gradgauge import devices, engine
 from gradgauge.cases import Filters, Group, Setting, select
+from gradgauge.core.errors import (
+    DeviceLost,
+    Unavailable,
+    UsageError,
+    command_failure,
+    describe,
+    explain,
+)
+from gradgauge.core.files import digest, relative_name
 from gradgauge.declarations.routine import Routine
 from gradgauge.declarations.variant import Variant
 from gradgauge.devices.base import absent
-from gradgauge.errors import DeviceLost, Unavailable, UsageError, command_failure, describe, explain
 from gradgauge.execution import outputs, turns
 from gradgauge.execution.tree import Tree
-from gradgauge.files import digest, relative_name
 from gradgauge.metrics import timing
+from gradgauge.reproducing.saving import replay_and_shrink
 from gradgauge.results.records import Result, encode
 from gradgauge.results.watching import INSTALLED, PACKAGE
-from gradgauge.search.saving import replay_and_shrink
-from gradgauge.sources.source import Source
+from gradgauge.source import Source
 
 # What the worker is doing when it runs no variant.
 LOADING, SHARED_WORK = -2, -1
@@ -168,7 +175,7 @@ class Service:
             return self._results(group, partial(engine.evaluate, metrics=()), schedule)
 
     def search(self, group: Any, seconds: float, folder: str) -> dict[str, Any]:
-        from gradgauge.search.hunt import search  # Hypothesis is slow to import.
+        from gradgauge.reproducing.hunt import search  # Hypothesis is slow to import.
 
         def run(routine: Routine, group: Group, announce: Any, **_: Any) -> list[Result]:
             return [search(routine, group, seconds, Path(folder), announce)]

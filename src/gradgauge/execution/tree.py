@@ -8,8 +8,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
-from gradgauge.errors import UsageError
-from gradgauge.files import digest
+from gradgauge.core.errors import UsageError
+from gradgauge.core.files import digest
 
 
 @dataclass(frozen=True)

@@ -18,13 +18,13 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from gradgauge import _autoload, devices
+from gradgauge.core.errors import UsageError
 from gradgauge.devices.base import CARD_VARIABLE, absent
-from gradgauge.errors import UsageError
 from gradgauge.execution import service
 from gradgauge.execution.interpreters import relay_address
 from gradgauge.execution.server import scratch_folder, worker_context
 from gradgauge.execution.tree import Tree
-from gradgauge.sources.source import Source
+from gradgauge.source import Source
 
 _POLL_SECONDS = 0.5
 

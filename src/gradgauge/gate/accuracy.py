@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from gradgauge.accuracy.checks import WORST, Check
 from gradgauge.cases import Group
 from gradgauge.declarations.project import Project
 from gradgauge.declarations.routine import Routine
@@ -16,6 +15,7 @@ from gradgauge.execution.server import scratch_folder
 from gradgauge.gate.changes import Change
 from gradgauge.gate.sides import Case, Side, as_groups, by_case
 from gradgauge.metrics.definitions import ACCURACY
+from gradgauge.numerics.checks import WORST, Check
 from gradgauge.results import known
 from gradgauge.results.records import Result
 

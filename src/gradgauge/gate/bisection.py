@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from gradgauge.errors import UsageError
+from gradgauge.core.errors import UsageError
 from gradgauge.execution.tree import Tree
 from gradgauge.gate.changes import Change, Regression, distinct_regressions, why_not_compared
 from gradgauge.gate.comparison import Gate

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from gradgauge.accuracy.checks import PLAINLY_WRONG, WORST, Check
 from gradgauge.cases import Setting
 from gradgauge.declarations.thresholds import Thresholds
 from gradgauge.devices import is_timed
 from gradgauge.gate.sequential import Estimate
 from gradgauge.metrics import figures
 from gradgauge.metrics.definitions import METRICS
+from gradgauge.numerics.checks import PLAINLY_WRONG, WORST, Check
 from gradgauge.results.records import Result, why_not_vouched
 
 _ACCEPTABLE = ("results", "error", "update_lost")

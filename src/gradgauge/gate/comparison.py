@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from gradgauge.cases import Filters, Group, is_named, select, usual_jobs
+from gradgauge.core.errors import UsageError
 from gradgauge.declarations.project import Project
 from gradgauge.declarations.routine import Routine
-from gradgauge.errors import UsageError
 from gradgauge.execution.tree import Tree
 from gradgauge.execution.worker import Environment
 from gradgauge.gate import doubts

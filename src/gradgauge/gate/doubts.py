@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gradgauge.cases import matching
+from gradgauge.core.errors import Unavailable, UsageError
 from gradgauge.declarations.project import Project
-from gradgauge.errors import Unavailable, UsageError
 from gradgauge.execution.tree import Tree
 from gradgauge.gate.changes import Change
 from gradgauge.gate.sides import Side

@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from gradgauge.core.errors import UsageError
+from gradgauge.core.files import decoding, read_json
 from gradgauge.declarations.thresholds import Thresholds
-from gradgauge.errors import UsageError
-from gradgauge.files import decoding, read_json
 from gradgauge.gate.changes import Change
 from gradgauge.gate.sequential import Estimate
 from gradgauge.results import comparison_files

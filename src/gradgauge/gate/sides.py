@@ -7,8 +7,8 @@ from itertools import chain
 from typing import Any
 
 from gradgauge.cases import Filters, Group, Setting
+from gradgauge.core.errors import Unavailable
 from gradgauge.declarations.routine import Routine
-from gradgauge.errors import Unavailable
 from gradgauge.execution.pool import Pool
 from gradgauge.execution.worker import Environment, WorkerLost
 from gradgauge.results.records import Result

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from gradgauge.core.errors import UsageError
 from gradgauge.declarations.project import Project
-from gradgauge.errors import UsageError
 from gradgauge.execution.server import scratch_folder
 from gradgauge.execution.tree import Tree
 from gradgauge.gate.copies import Copy

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from gradgauge import devices
-from gradgauge.accuracy.checks import WORST
 from gradgauge.cases import Group, Setting, declared_combinations, take_shard, thread_count
+from gradgauge.core.errors import UsageError
 from gradgauge.declarations.fingerprint import fingerprint
 from gradgauge.declarations.project import find_project
 from gradgauge.declarations.routine import OptimizerRoutine, Routine
@@ -21,10 +21,10 @@ from gradgauge.declarations.suite import load_suite
 from gradgauge.declarations.variant import Variant
 from gradgauge.declarations.workload import Workload
 from gradgauge.engine import evaluate, series_version
-from gradgauge.errors import UsageError
 from gradgauge.execution import preloaded  # noqa: F401  For asv's fork server.
 from gradgauge.metrics import timing
 from gradgauge.metrics.definitions import METRICS
+from gradgauge.numerics.checks import WORST
 from gradgauge.results.records import Result
 
 _RELATIVE = "relative_time"

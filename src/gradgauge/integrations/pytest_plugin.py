@@ -15,11 +15,11 @@ import torch
 
 from gradgauge import devices
 from gradgauge.cases import Filters, select
+from gradgauge.core.errors import UsageError
 from gradgauge.declarations.project import find_project
 from gradgauge.declarations.routine import Routine
 from gradgauge.declarations.suite import load_suite
 from gradgauge.engine import evaluate, series_version
-from gradgauge.errors import UsageError
 from gradgauge.metrics import timing
 from gradgauge.metrics.definitions import UNTIMED
 from gradgauge.results import known

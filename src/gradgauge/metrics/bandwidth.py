@@ -3,8 +3,8 @@
 import torch
 
 from gradgauge.devices import Device
-from gradgauge.drivers.base import Prepared
 from gradgauge.metrics.timing import Timer
+from gradgauge.subjects.driver import Prepared
 
 
 def smallest_input(device: Device) -> int:

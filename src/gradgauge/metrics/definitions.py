@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from gradgauge.accuracy.checks import Check
 from gradgauge.declarations.thresholds import Thresholds
 from gradgauge.devices import Device
 from gradgauge.devices.base import Accelerator, interprets_triton
-from gradgauge.drivers.base import Prepared
 from gradgauge.metrics import bandwidth, figures, memory, timing, tracing
+from gradgauge.numerics.checks import Check
+from gradgauge.subjects.driver import Prepared
 
 
 @dataclass

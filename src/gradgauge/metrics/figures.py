@@ -2,7 +2,7 @@
 
 import math
 
-from gradgauge.accuracy.checks import WORST
+from gradgauge.numerics.checks import WORST
 
 _TIME_UNITS = ((1.0, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns"))
 _BYTE_UNITS = ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1.0, "B"))

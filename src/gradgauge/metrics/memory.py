@@ -15,10 +15,10 @@ from types import ModuleType
 import torch
 from torch.autograd.profiler import profile
 
+from gradgauge.core.torch_internals import allocations, inner_tensors
 from gradgauge.devices.base import Accelerator, Device
-from gradgauge.drivers.base import Prepared
 from gradgauge.metrics.timing import time_once
-from gradgauge.torch_internals import allocations, inner_tensors
+from gradgauge.subjects.driver import Prepared
 
 _GROWTH_SECONDS, _MOST_GROWTH_CALLS = 0.02, 20
 _PYTHON_NOISE = 2000  # The bytes by which Python's own tables differ from run to run.

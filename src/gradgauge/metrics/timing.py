@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from gradgauge.devices import Device
 from gradgauge.devices.base import Accelerator
-from gradgauge.drivers.base import Prepared
+from gradgauge.subjects.driver import Prepared
 
 # Short calls are batched to about this long, so that the clock and the device's queue vanish.
 _SAMPLE_SECONDS = 0.005

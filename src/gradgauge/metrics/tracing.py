@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradgauge.core.torch_internals import TorchDispatchMode, leaves
 from gradgauge.devices import Device
-from gradgauge.torch_internals import TorchDispatchMode, leaves
 
 _aten = torch.ops.aten
 _COPIES = (_aten._to_copy, _aten.copy_)

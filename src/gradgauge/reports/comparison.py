@@ -9,12 +9,12 @@ from xml.etree import ElementTree
 from rich.console import Console
 from rich.text import Text
 
-from gradgauge.accuracy.checks import WORST
-from gradgauge.files import write_atomically
+from gradgauge.core.files import write_atomically
 from gradgauge.gate import record
 from gradgauge.gate.changes import Change, Regression, distinct_regressions, why_not_compared
 from gradgauge.metrics import figures
 from gradgauge.metrics.definitions import GROWTH_CALLS, METRICS, label
+from gradgauge.numerics.checks import WORST
 from gradgauge.reports.markdown import literal
 from gradgauge.reports.summary import setting_label
 from gradgauge.reports.terminal import plain_table

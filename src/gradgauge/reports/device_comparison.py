@@ -8,8 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from gradgauge.accuracy.msprobe import msprobe_grade
 from gradgauge.metrics import figures
+from gradgauge.numerics.msprobe import msprobe_grade
 from gradgauge.reports.ratios import NOISY, Ratio
 from gradgauge.results.tables import JOB, PLACE, Tables
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gradgauge.files import write_atomically
+from gradgauge.core.files import write_atomically
 from gradgauge.reports import overview
 from gradgauge.reports.dashboard.site import single_file
 from gradgauge.reports.spreadsheets import to_csv

@@ -8,8 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from gradgauge.accuracy.checks import WORST
-from gradgauge.files import PRIVATE
+from gradgauge.core.files import PRIVATE
+from gradgauge.numerics.checks import WORST
 from gradgauge.results.store import REPLAY
 from gradgauge.results.tables import Tables
 

@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from gradgauge.accuracy.checks import WORST
-from gradgauge.errors import UsageError
-from gradgauge.files import read_json
+from gradgauge.core.errors import UsageError
+from gradgauge.core.files import read_json
 from gradgauge.metrics.definitions import METRICS
+from gradgauge.numerics.checks import WORST
 from gradgauge.results.asv_history import INDEX_NAME
 from gradgauge.results.tables import MOST_ROWS, Case, Origin, Row, cell
 

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from gradgauge.errors import UsageError
-from gradgauge.files import read_json, write_atomically
+from gradgauge.core.errors import UsageError
+from gradgauge.core.files import read_json, write_atomically
 
 INDEX_NAME = "benchmarks.json"
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gradgauge.files import decoding
+from gradgauge.core.files import decoding
 from gradgauge.metrics.definitions import METRICS, in_unit
 from gradgauge.results.tables import Case, Cell, Row, origin_of
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import filelock
 
-from gradgauge.errors import UsageError
-from gradgauge.files import decoding, read_json, write_atomically
+from gradgauge.core.errors import UsageError
+from gradgauge.core.files import decoding, read_json, write_atomically
 from gradgauge.results import store
 from gradgauge.results.records import Result
 from gradgauge.results.watching import present_digest

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gradgauge.errors import UsageError, describe
-from gradgauge.files import DAMAGE, read_json
+from gradgauge.core.errors import UsageError, describe
+from gradgauge.core.files import DAMAGE, read_json
 from gradgauge.results import comparison_files, store
 from gradgauge.results.asv_files import AsvReader, is_asv
 from gradgauge.results.asv_history import INDEX_NAME

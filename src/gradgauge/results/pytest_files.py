@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from gradgauge.accuracy.checks import WORST
 from gradgauge.metrics.definitions import METRICS
+from gradgauge.numerics.checks import WORST
 from gradgauge.results.tables import Case, Origin, Row, cell, worded_switches
 
 # The median's 95% interval from the quartiles (McGill, Tukey and Larsen 1978).

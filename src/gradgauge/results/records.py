@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from gradgauge.accuracy.checks import Check, Limit
 from gradgauge.cases import Setting, is_named
+from gradgauge.core.errors import Unavailable, describe, locate
 from gradgauge.declarations.variant import Role
-from gradgauge.errors import Unavailable, describe, locate
 from gradgauge.metrics.definitions import METRICS, Reading, relative_error
+from gradgauge.numerics.checks import Check, Limit
 
 Status = Literal["ok", "failed", "error", "unchecked", "unavailable"]
 # Where a case ended before the variant's own call could be judged.

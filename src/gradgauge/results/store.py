@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from gradgauge.errors import UsageError
-from gradgauge.files import decoding, read_json
+from gradgauge.core.errors import UsageError
+from gradgauge.core.files import decoding, read_json
 from gradgauge.results.records import Result, decode, encode
 
 FORMAT, FORMAT_VERSION = "gradgauge-results", 1

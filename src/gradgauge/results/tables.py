@@ -7,8 +7,8 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gradgauge.accuracy.checks import Check
 from gradgauge.metrics.definitions import METRICS, Reading
+from gradgauge.numerics.checks import Check
 from gradgauge.results.records import Result
 from gradgauge.results.store import Run
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from gradgauge.files import digest, relative_name
+from gradgauge.core.files import digest, relative_name
 
 # A name that starts with this is that of a top-level package or module, and any other is a file's.
 PACKAGE = "the package "

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jinja2
 
-from gradgauge.errors import UsageError
+from gradgauge.core.errors import UsageError
 from gradgauge.starter.repository import Repository
 
 _SUITE_FILES = ("__init__.py", "example.py", "asv_suite.py", "test_suite.py", "conftest.py")

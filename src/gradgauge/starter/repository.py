@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
+from gradgauge.core.errors import UsageError
 from gradgauge.declarations.project import read_pyproject
-from gradgauge.errors import UsageError
 from gradgauge.gate.trees import packages_in
 from gradgauge.git import GitError, git
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 import matplotlib
 import pandas as pd
 
-from gradgauge.drivers.optimizers import training
 from gradgauge.reports.dashboard import snapshot_charts
 from gradgauge.reports.dashboard.folder import SiteFolder
 from gradgauge.reports.dashboard.history import History
@@ -17,6 +16,7 @@ from gradgauge.reports.dashboard.history_chart import history_chart
 from gradgauge.reports.dashboard.plots import Canvas, Plot
 from gradgauge.reports.spreadsheets import to_csv
 from gradgauge.results.tables import Tables
+from gradgauge.subjects.optimizer import training
 
 SPEED, SCALING = "Speed against error", "Scaling with size"
 DRIFT, TRAINING, AUDIT = "Drift over a long run", "Training loss", "Error along the step"

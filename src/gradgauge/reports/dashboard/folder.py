@@ -4,7 +4,7 @@ import contextlib
 import re
 from pathlib import Path
 
-from gradgauge.errors import UsageError
+from gradgauge.core.errors import UsageError
 
 _MANIFEST = ".gradgauge-report"
 _OUR_NAMES = re.compile(r"(charts/)?[a-z0-9-]+\.(html|md|svg|csv|js)")

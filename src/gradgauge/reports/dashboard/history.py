@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gradgauge.accuracy.checks import WORST
+from gradgauge.core.errors import UsageError
 from gradgauge.declarations.project import Project
-from gradgauge.errors import UsageError
 from gradgauge.metrics.definitions import METRICS, in_unit, label
+from gradgauge.numerics.checks import WORST
 from gradgauge.reports.dashboard.revisions import Revision
 from gradgauge.reports.dashboard.steps import Step, noisy_steps
 from gradgauge.reports.ratios import NOISY, WIDEST, Ratio

@@ -11,9 +11,9 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 
-from gradgauge.accuracy.checks import WORST
-from gradgauge.inputs.call import DTYPES
+from gradgauge.core.call import DTYPES
 from gradgauge.metrics import figures
+from gradgauge.numerics.checks import WORST
 from gradgauge.reports.ratios import Ratio
 
 _RANKS = {"error": 0, "failed": 1, "unchecked": 2, "ok": 3, "unavailable": 4}

@@ -9,8 +9,8 @@ from urllib.parse import quote
 import jinja2
 from markupsafe import Markup
 
+from gradgauge.core.files import relative_name
 from gradgauge.declarations.project import Project
-from gradgauge.files import relative_name
 from gradgauge.metrics import figures
 from gradgauge.reports import (
     audit,

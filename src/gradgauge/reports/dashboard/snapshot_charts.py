@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gradgauge.accuracy.checks import WORST
 from gradgauge.metrics import figures
+from gradgauge.numerics.checks import WORST
 from gradgauge.reports import findings
 from gradgauge.reports.dashboard.plots import Canvas, Plot
 from gradgauge.reports.dashboard.scales import share

@@ -1,0 +1,1 @@
+"""Plain data and small helpers that every other part uses: calls, tensors, files and errors."""

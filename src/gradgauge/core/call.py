@@ -1,0 +1,126 @@
+"""The arguments of one call, and copying them to a dtype and a device."""
+
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgauge.core.tensors import raw_bytes
+from gradgauge.core.torch_internals import leaves, map_tensors
+
+# Inputs by name. Each is a tensor, or a pytree of tensors and plain values.
+Inputs = dict[str, Any]
+DTYPES = {
+    "float32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "float64": torch.float64,
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    """The inputs of one call, exactly as real code would pass them.
+
+    A workload may make one of these in place of a dict. Each tensor then keeps its own dtype and
+    strides, and those marked `requires_grad` are differentiated. All values are pytrees.
+
+    Args:
+        args: The positional arguments, in order, under the names that reports give them.
+        kwargs: The keyword arguments.
+        state: A module's parameters and buffers by name. For an optimizer, "param_groups": a
+            list of dicts with the indices of their weights under "params", and their options.
+
+    >>> x = torch.randn(8, 4).bfloat16().requires_grad_()
+    >>> list(Call({"x": x}, {"weight": torch.ones(4), "eps": 1e-6}).tensors())
+    ['x', 'weight']
+    """
+
+    args: Mapping[str, Any] = field(default_factory=dict)
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    state: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def inputs(self) -> Inputs:
+        """All the arguments by name."""
+        return {**self.args, **self.kwargs}
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Every tensor of the arguments and the state, by its path."""
+        return {
+            path: leaf
+            for name, value in (*self.inputs.items(), *self.state.items())
+            for path, leaf in named_leaves(name, value).items()
+            if isinstance(leaf, Tensor)
+        }
+
+    def replacing(self, inputs: Inputs) -> "Call":
+        """The same call with these arguments."""
+        args = {name: inputs[name] for name in self.args}
+        return Call(args, {k: v for k, v in inputs.items() if k not in args}, self.state)
+
+    def with_tensors(self, tensors: Iterable[Tensor]) -> "Call":
+        """The same call with other tensors, given in the order of `tensors()`."""
+        parts, remaining = [dict(self.args), dict(self.kwargs), dict(self.state)], iter(tensors)
+        return Call(*map_tensors(lambda _: next(remaining), parts))
+
+    def to(
+        self, device: str, dtype: torch.dtype | Callable[[torch.dtype], torch.dtype] | None = None
+    ) -> "Call":
+        """A copy on the device. `dtype` is that of its floats, or maps each one's own."""
+
+        def copy(tensor: Tensor) -> Tensor:
+            wanted = dtype(tensor.dtype) if callable(dtype) else dtype or tensor.dtype
+            return copy_to(tensor, wanted, device).requires_grad_(tensor.requires_grad)
+
+        return Call(*map_tensors(copy, [dict(self.args), dict(self.kwargs), dict(self.state)]))
+
+    def summary(self) -> dict[str, Any]:
+        """The size, and a checksum that shows whether two runs had the same bits."""
+        tensors, checksum = self.tensors().values(), 0
+        for tensor in tensors:
+            checksum = zlib.crc32(raw_bytes(tensor), checksum) if tensor.numel() else checksum
+        return {"elements": sum(map(Tensor.numel, tensors)), "checksum": f"{checksum:08x}"}
+
+
+def in_dtype(call: Call, dtype: torch.dtype) -> Call:
+    """The narrowest floats take the dtype. The others keep theirs, unless that is narrower."""
+    narrowest = DTYPES[narrowest_dtype(call.tensors())]
+    return call.to(
+        "cpu", lambda own: dtype if own == narrowest else torch.promote_types(own, dtype)
+    )
+
+
+def copy_to(tensor: Tensor, dtype: torch.dtype, device: str) -> Tensor:
+    """A copy with the same strides. Integers and masks keep their dtype."""
+    dtype = dtype if tensor.is_floating_point() else tensor.dtype
+    # Cast on the CPU, so that every device gets the same bits and none needs float64.
+    source = tensor.detach().cpu()
+    source = source.contiguous() if 0 in source.stride() else source
+    copy = torch.empty_strided(source.shape, source.stride(), dtype=dtype, device=device)
+    return copy.copy_(source if device == "cpu" else source.to(dtype))
+
+
+def named_leaves(name: str, tree: Any) -> dict[str, Any]:
+    """Under names such as `value[0]`, whatever kind of sequence or mapping holds them."""
+    if not isinstance(tree, Mapping | list | tuple):
+        return {name: tree}
+    return {
+        path: leaf
+        for key, branch in (tree.items() if isinstance(tree, Mapping) else enumerate(tree))
+        for path, leaf in named_leaves(f"{name}[{key!r}]", branch).items()
+    }
+
+
+def on_host(tree: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.detach().cpu(), tree)
+
+
+def narrowest_dtype(tree: Any) -> str:
+    """Of the floats in a pytree. It is the dtype that the work was done in."""
+    present = {leaf.dtype for leaf in leaves(tree) if isinstance(leaf, Tensor)}
+    names = (name for name, dtype in DTYPES.items() if dtype in present)
+    return min(names, key=lambda name: DTYPES[name].itemsize, default="float32")

@@ -1,0 +1,108 @@
+"""Reading and writing gradgauge's own files."""
+
+import hashlib
+import json
+import os
+import tempfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from gradgauge.core.errors import UsageError, describe
+
+PRIVATE = "private"  # The folder for saved cases that hold real data.
+# What reading a JSON document of the wrong structure raises.
+DAMAGE = (
+    KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError, RuntimeError,
+    zlib.error,
+)  # fmt: skip
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("GRADGAUGE_CACHE"):
+        return Path(chosen)
+    import platformdirs  # A worker in another environment lacks it, and gets the variable.
+
+    return Path(platformdirs.user_cache_dir("gradgauge"))
+
+
+def digest(path: Path) -> str:
+    """Of a file's bytes. It is empty if the file cannot be read."""
+    with suppress(OSError), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:12]
+    return ""
+
+
+def relative_name(path: str | Path, start: str | Path = ".") -> str:
+    """Or the absolute one, for a path on another of Windows's drives."""
+    with suppress(ValueError):
+        return os.path.relpath(path, start)
+    return str(Path(path).absolute())
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not JSON, or is cut short: {error}") from None
+
+
+@contextmanager
+def decoding(path: Path, document: Any, kind: str, newest_version: int) -> Iterator[Any]:
+    """Gives the document if it has this format, and takes an exception inside for damage."""
+    if not isinstance(document, dict) or document.get("format") != kind:
+        raise UsageError(f"{path} is not a {kind.replace('-', ' ')} file")
+    if document.get("format_version") not in range(1, newest_version + 1):
+        raise UsageError(
+            f"{path} has format version {document.get('format_version')}, and this gradgauge "
+            f"reads up to {newest_version}. Upgrade gradgauge."
+        )
+    try:
+        yield document
+    except DAMAGE as error:
+        raise UsageError(f"{path} is damaged: {describe(error)}") from None
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Whenever the process ends, the file holds either its old text or the whole new one."""
+    unfinished = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        unfinished.write_text(text, encoding="utf-8", errors="replace", newline="")
+        unfinished.replace(path)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        with suppress(OSError):
+            unfinished.unlink()
+
+
+@contextmanager
+def writing_privately(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file for real data. From the start, only the owner can read it or enter its folder."""
+    try:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        path.parent.chmod(0o700)
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
+            with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+                yield file
+            Path(file.name).replace(path)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_by_content(folder: Path, name: str, document: Mapping[str, Any]) -> Path:
+    """JSON with a line for each key. Its file's name ends in a digest, so it replaces no other."""
+    lines = (f" {json.dumps(k)}: {json.dumps(v, allow_nan=False)}" for k, v in document.items())
+    text = "{\n" + ",\n".join(lines) + "\n}\n"
+    path = folder / f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:8]}.json"
+    if folder.name == PRIVATE:
+        with writing_privately(path) as file:
+            file.write(text.encode())
+    else:
+        write_atomically(path, text)
+    return path

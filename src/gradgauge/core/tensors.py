@@ -1,0 +1,91 @@
+"""Norms, distances and equality of tensors that may be huge, tiny or not finite."""
+
+import ctypes
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from gradgauge.core.torch_internals import leaves
+
+_BLOCK_ELEMENTS = 1 << 16
+SMALLEST_MASK = -9900.0  # Older models mask with -1e4.
+
+
+def in_blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Views of the same rows of each. Temporaries of a large tensor would cost page faults."""
+    first = tensors[0]
+    if first.numel() <= _BLOCK_ELEMENTS:
+        return iter([tensors])
+    rows = max(_BLOCK_ELEMENTS * len(first) // first.numel(), 1)
+    return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """Its elements in order, without NumPy, which a worker's environment may lack."""
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    data = (ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())
+    vars(data)["owner"] = flat
+    return memoryview(data)
+
+
+def l2(values: Tensor) -> float:
+    """The L2 norm, also of values whose squares leave the range."""
+    norm = float(torch.linalg.vector_norm(values))
+    if 1e-140 < norm < math.inf or not values.numel():
+        return norm
+    peak = float(values.abs().max())
+    return peak * float(torch.linalg.vector_norm(values / peak)) if 0 < peak < math.inf else peak
+
+
+def finite_l2(values: Tensor) -> float:
+    """The L2 norm of the elements that are finite."""
+    norm = l2(values)
+    return norm if math.isfinite(norm) else l2(values.nan_to_num(0, 0, 0))
+
+
+def ratio(part: float, whole: float) -> float:
+    if part == 0:
+        return 0.0
+    return part / whole if whole else math.inf
+
+
+def all_finite(tree: object) -> bool:
+    return all(bool(leaf.isfinite().all()) for leaf in leaves(tree) if isinstance(leaf, Tensor))
+
+
+def identical(first: object, second: object) -> bool:
+    """Whether two pytrees hold the same values. NaN equals NaN."""
+    left, right = leaves(first), leaves(second)
+    return len(left) == len(right) and all(map(_same_leaf, left, right))
+
+
+def _same_leaf(first: object, second: object) -> bool:
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        return type(first) is type(second) and first == second
+    first, second = first.detach().cpu(), second.detach().cpu()
+    return first.shape == second.shape and bool(
+        ((first == second) | (first.isnan() & second.isnan())).all()
+    )
+
+
+def masked_places(x: Tensor) -> Tensor | None:
+    """Where it holds a mask: -inf, or a huge negative number far from all of its other values."""
+    if not (x.is_floating_point() and x.numel()) or float(x.min()) > SMALLEST_MASK:
+        return None
+    masked = x <= SMALLEST_MASK
+    rest = float(x.abs().masked_fill_(masked, 0).max())
+    return masked if -float(x.masked_fill(~masked, -math.inf).max()) >= 16 * rest else None
+
+
+def signed_noise(shape: torch.Size, generator: torch.Generator) -> Tensor:
+    """From 1/2 to 1 in size, so that every element moves."""
+    noise = torch.rand(shape, generator=generator, dtype=torch.float64).sub_(0.5)
+    return noise.add_(noise.sign(), alpha=0.5)
+
+
+def magnitudes(x: Tensor) -> Tensor:
+    """Of each finite element, and the median in place of 0."""
+    size = x.abs().nan_to_num_(0, 0, 0)
+    return size.masked_fill_(x == 0, float(size.median()) or 1.0)

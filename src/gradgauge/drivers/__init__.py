@@ -1,1 +1,0 @@
-"""How to run and check each kind of routine: a function or module, an optimizer, a sampler."""

@@ -1,1 +1,0 @@
-"""Driving an optimizer, and all that is checked of it."""

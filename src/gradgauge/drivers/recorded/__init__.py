@@ -1,1 +1,0 @@
-"""Checking the calls of a training step: torch's operators, and custom Functions."""

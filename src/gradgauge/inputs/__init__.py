@@ -1,1 +1,0 @@
-"""The arguments of a call, and the files that hold them."""

@@ -1,0 +1,117 @@
+"""How much error is allowed.
+
+There are four kinds of limit: on each element, on the norm, relative to a baseline's error, and
+relative to the oracle's sensitivity. `largest` combines any of them.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from gradgauge.numerics.checks import WORST, Check, Limit
+
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+TIMES_THE_BASELINE = 4
+
+
+@dataclass(frozen=True)
+class Bound:
+    """The error that a routine allows, stated for float32.
+
+    It shrinks with float64's precision, and half types may add one rounding of the result. It
+    limits either each element or the norm. With every limit at 0 the result must be exact.
+
+    Args:
+        absolute: Each element may be off by this much, times `scale`.
+        relative: Each element may be off by this share of its right value, if that is more.
+        norm: The L2 norm of the error may be this share of the right answer's.
+        scale: A function that is called like the oracle, and whose result multiplies `absolute`.
+        unit_roundoffs: With `norm`, the share is at least this many unit roundoffs of the
+            result's own dtype.
+
+    >>> Bound(absolute=1e-6, relative=1e-6).norm
+    0.0
+    """
+
+    absolute: float = 0.0
+    relative: float = 0.0
+    norm: float = 0.0
+    scale: Callable[..., Tensor] | None = None
+    unit_roundoffs: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not all(0 <= limit < WORST for limit in (self.absolute, self.relative, self.norm)):
+            raise ValueError(f"a bound's limits must be finite and not negative, got {self}")
+        if self.norm and (self.absolute or self.relative):
+            raise ValueError("a bound limits either the norm or each element, not both")
+
+    def share(self, dtype: torch.dtype) -> float:
+        """The share of the norm that is allowed in this dtype."""
+        return max(self.norm * precision(dtype), self.unit_roundoffs * unit_roundoff(dtype))
+
+
+def by_norm(share: float, size: float, of: str = "the right answer's L2 norm") -> Limit:
+    return Limit("norm", share * size, f"{share:.3g} of {of}")
+
+
+def largest(checks: Iterable[Check]) -> Check:
+    """One error under several limits. The largest decides, unless a tighter one can vouch."""
+    ranked = sorted(checks, key=lambda check: check.bound_used)
+    return next((check for check in ranked if check.status == "ok"), ranked[0])
+
+
+@dataclass(frozen=True, kw_only=True)
+class NotFinite(Check):
+    """A failure on NaN or infinity, which a baseline that does the same can excuse."""
+
+    finite_part: Check
+    places: Mapping[object, Tensor]  # Masks of the elements at fault.
+
+    def is_within(self, other: "NotFinite") -> bool:
+        return all(
+            key in other.places and bool((mask <= other.places[key]).all())
+            for key, mask in self.places.items()
+        )
+
+
+def relative_to_baseline(check: Check, baseline: Check, name: str, *, excuse: bool) -> Check:
+    """Also allow a few times the error of the variant `name`, and with `excuse` its NaNs."""
+    if isinstance(baseline, NotFinite):
+        if excuse and isinstance(check, NotFinite) and check.is_within(baseline):
+            remark = f"{check.remark}, and the variant {name!r} is not finite there either"
+            check = replace(check.finite_part, remark=remark, optional=check.optional)
+        baseline = baseline.finite_part
+    room = TIMES_THE_BASELINE * baseline.bound_used
+    mine, theirs = check.limit, baseline.limit
+    if mine and theirs and mine.kind != "element" and mine.value:  # They may differ in kind.
+        room *= theirs.value / mine.value
+    if room <= 1 or WORST in (check.bound_used, baseline.bound_used):
+        return check
+    origin, wrong = f"{TIMES_THE_BASELINE} times the error of {name!r}", check.wrong_answer_used
+    widened = replace(
+        check,
+        bound_used=check.bound_used / room,
+        wrong_answer_used=wrong and wrong / room,
+        limit=check.limit and Limit("baseline", check.limit.value * room, origin),
+    )
+    return largest([widened, check])
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def precision(dtype: torch.dtype) -> float:
+    """What a bound stated for float32 is multiplied by."""
+    return torch.finfo(compute_dtype(dtype)).eps / torch.finfo(torch.float32).eps
+
+
+def unit_roundoff(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps / 2
+
+
+def rounding(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """The most that rounding each value to `dtype` can move it."""
+    return values.abs().clamp_min_(torch.finfo(dtype).tiny).mul_(unit_roundoff(dtype))

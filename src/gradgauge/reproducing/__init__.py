@@ -1,0 +1,1 @@
+"""Finding a small failing input, saving it and replaying it."""

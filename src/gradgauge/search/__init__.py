@@ -1,1 +1,0 @@
-"""`verify --search`: finding the worst small input, and shrinking it."""

@@ -1,0 +1,158 @@
+"""Describes the code to test as plain data, from which any process can build its routines."""
+
+import ast
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gradgauge.cases import Setting, matching
+from gradgauge.core.errors import UsageError, describe
+from gradgauge.core.tensor_files import read_inputs, read_tensors
+from gradgauge.declarations.routine import Routine
+from gradgauge.declarations.suite import load_suite, make_importable
+from gradgauge.engine import open_driver
+from gradgauge.reproducing.recorded import RecordedCall
+from gradgauge.reproducing.saved_case import read_case
+from gradgauge.subjects.captured import with_captured
+from gradgauge.subjects.function.declaring import declare_function, examine_function
+from gradgauge.subjects.optimizer.declaring import (
+    declare_library,
+    declare_optimizer,
+    examine_library,
+    examine_optimizer,
+    is_pattern,
+)
+from gradgauge.subjects.targets import TOLERANCE, Targets
+
+_PATHS = ("suite", "inputs", "saved_case")
+
+
+@dataclass(frozen=True)
+class Source:
+    """The fields from `optimizer` to `skip` are the flags of those names, as typed."""
+
+    suite: str = ""
+    folders: Sequence[str] = ()  # Where the user's modules are.
+    optimizer: str | None = None
+    function: str | None = None
+    against: str | None = None
+    inputs: str | None = None
+    option: Sequence[str] = ()
+    subject_option: Sequence[str] = ()
+    against_option: Sequence[str] = ()
+    tolerance: float | None = None
+    skip: Sequence[str] = ()
+    routine: str | None = None  # The declared one that `inputs` are for.
+    saved_case: str | None = None
+    usage: Any = None  # What `examine` found out.
+
+    def check_flags(self) -> None:
+        if self.optimizer and self.function:
+            raise UsageError("give --optimizer or --function, not both")
+        if self.function and not self.inputs:
+            raise UsageError("--function needs --inputs FILE, with a tensor for each of its inputs")
+        if self.optimizer or self.function:
+            self._targets()
+            return
+        for name in ("against", "subject_option", "against_option", "tolerance", "option"):
+            if getattr(self, name) and not (name == "option" and self.inputs):
+                raise UsageError(f"--{name.replace('_', '-')} needs --optimizer or --function")
+        if self.inputs and not self.routine:
+            raise UsageError("--inputs needs one --routine, or --optimizer or --function")
+
+    def moved(self, to: Callable[[str], str]) -> "Source":
+        """With each of its paths changed."""
+        files = {name: to(path) for name in _PATHS if (path := getattr(self, name))}
+        return replace(self, folders=list(map(to, self.folders)), **files)  # type: ignore[arg-type]
+
+    def examine(self) -> Any:
+        """Tries the user's code, so call it in a worker."""
+        make_importable(tuple(map(Path, self.folders)))
+        if self.optimizer:
+            examine = examine_library if is_pattern(self.optimizer) else examine_optimizer
+            return examine(self._targets())
+        if self.function:
+            return examine_function(self._targets(), read_inputs(Path(str(self.inputs))))
+        (routine,) = self.routines().values()
+        workload = routine.workloads[0]
+        try:
+            setting = Setting(
+                routine.name, workload.name, "float64", "cpu", torch.get_num_threads()
+            )
+            open_driver(routine, setting).consult_oracle()
+        except Exception as error:
+            raise UsageError(
+                f"{routine.name} does not take these inputs and options: {describe(error)}"
+            ) from None
+        return None
+
+    def routines(self) -> dict[str, Routine]:
+        make_importable(tuple(map(Path, self.folders)))
+        tensors = read_tensors(Path(self.inputs)) if self.inputs and not self.function else {}
+        case = read_case(Path(self.saved_case)) if self.saved_case else None
+        if isinstance(case, RecordedCall):
+            return {case.routine: case.declared()}
+        found: list[Routine]
+        if is_pattern(self.optimizer):
+            found = [*declare_library(self._targets(), self.usage, tensors)]
+        elif self.optimizer:
+            found = [declare_optimizer(self._targets(), self.usage, tensors)]
+        elif self.function:
+            found = [
+                declare_function(self._targets(), self.usage, read_inputs(Path(str(self.inputs))))
+            ]
+        else:
+            found = list(load_suite(Path(self.suite)).routines.values())
+        if self.routine:
+            found = [with_captured(_named(self.routine, found), tensors, _keywords(self.option))]
+        if case:
+            found = [case.added_to(_named(case.routine, found))]
+        if self.skip:
+            names = [part for text in self.skip for part in text.split(",")]
+            found = [replace(routine, skip=(*routine.skip, *names)) for routine in found]
+        return {routine.name: routine for routine in found}
+
+    def _targets(self) -> Targets:
+        target = str(self.optimizer or self.function)
+        for name in filter(None, (target, self.against)):
+            module, _, rest = name.partition(":")
+            patterned = is_pattern(self.optimizer) and is_pattern(rest)
+            parts = module.split(".") + ([] if patterned else rest.split("."))
+            if name.count(":") != 1 or not all(part.isidentifier() for part in parts):
+                raise UsageError(f"write {name!r} as MODULE:NAME, such as torch.optim:Adam")
+        if self.against_option and not self.against:
+            raise UsageError("--against-option needs --against")
+        shared, own, theirs = map(
+            _keywords, (self.option, self.subject_option, self.against_option)
+        )
+        for name in sorted(shared.keys() & (own.keys() | theirs.keys()))[:1]:
+            raise UsageError(f"{name} is set twice; give --option, or each side its own value")
+        tolerance = TOLERANCE if self.tolerance is None else self.tolerance
+        return Targets(target, self.against, shared, own, theirs, tolerance)
+
+
+def _named(name: str, routines: list[Routine]) -> Routine:
+    by_name = {routine.name: routine for routine in routines}
+    first, *others = matching("routine", [name], by_name)
+    if others:
+        raise UsageError(f"--inputs needs one --routine, and {name!r} fits {1 + len(others)}")
+    return by_name[first]
+
+
+def _keywords(texts: Sequence[str]) -> dict[str, Any]:
+    """Values are Python literals, or else text."""
+    arguments = {}
+    for text in texts:
+        name, equals, value = (part.strip() for part in text.partition("="))
+        if not (name.isidentifier() and equals and value):
+            raise UsageError(f"an option is written NAME=VALUE, such as lr=1e-3; got {text!r}")
+        # As text, "false" would count as true.
+        literal = {"true": "True", "false": "False", "inf": "1e999"}.get(value.lower(), value)
+        try:
+            arguments[name] = ast.literal_eval(literal)
+        except (ValueError, SyntaxError):
+            arguments[name] = value
+    return arguments

@@ -1,0 +1,1 @@
+"""Each kind of code under test: how it is declared, varied, run and checked."""

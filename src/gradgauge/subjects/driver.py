@@ -1,0 +1,145 @@
+"""What the three drivers share: one workload's inputs, ready for any variant of its routine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from gradgauge.cases import Setting, is_named
+from gradgauge.core.call import DTYPES, Call, Inputs, in_dtype, on_host
+from gradgauge.core.errors import Unavailable
+from gradgauge.core.tensors import all_finite, identical
+from gradgauge.declarations.routine import Routine
+from gradgauge.declarations.variant import Variant
+from gradgauge.devices import open_device
+from gradgauge.numerics.bounds import relative_to_baseline
+from gradgauge.numerics.checks import Check
+
+RoutineT = TypeVar("RoutineT", bound=Routine, covariant=True)
+Clock = Callable[[Callable[[], object]], float]  # Gives the seconds that one run takes.
+Outputs = dict[str, list[Tensor]]  # By quantity, on the CPU.
+SKIPPED = "it was skipped on request"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A variant with its own copy of the inputs. One unit of its work takes no arguments."""
+
+    run: Callable[[], object]
+    # Called outside the clock between batches of runs, to keep the numbers in a normal range.
+    refresh: Callable[[], None] = lambda: None
+    # Whether every run needs a refresh of its own, and must therefore be timed by itself.
+    single_use: bool = False
+    # The object whose tensors stay between runs, and those among them that are not its own.
+    state: Callable[[], tuple[object, object]] | None = None
+    # After how many runs its work repeats.
+    period: Callable[[], int] = lambda: 1
+    # For each of the coming runs, whether it does work that none before it does.
+    novel: Callable[[], list[bool]] = lambda: [True]
+    # Makes the first run in a way of its own, and gives its seconds.
+    first: Callable[[], float] | None = None
+    # Is told the shortest time at the end. It may give samples that are truer than the timer's.
+    conclude: Callable[[float], list[float] | None] = lambda seconds: None
+
+
+class Driver(ABC, Generic[RoutineT]):
+    compares_bits = True  # Whether its checks need the device's deterministic mode.
+
+    def __init__(self, routine: RoutineT, setting: Setting, seed: int) -> None:
+        self.routine, self.workload, self.seed = routine, routine.workload(setting.workload), seed
+        self.options = self.workload.options
+        self.dtype, self.device = DTYPES[setting.dtype], open_device(setting.device)
+        self.device.activate()
+        self.device.require_dtype(self.dtype)
+        self._baseline: list[Check] | None = None
+        made = self.workload.make(torch.Generator().manual_seed(seed))
+        self.keeps_dtypes = isinstance(made, Call)
+        self.call = self._in_the_tested_dtype(made)
+
+    def _in_the_tested_dtype(self, made: Inputs | Call) -> Call:
+        if isinstance(made, Call):
+            return in_dtype(made, self.dtype)
+        return Call(kwargs=on_host(dict(made))).to("cpu", self.dtype)
+
+    def prepare(self, variant: Variant) -> Prepared:
+        """The variant's unit of work, for timing it and measuring its memory."""
+        raise Unavailable("this kind of routine is only checked for accuracy")
+
+    def prepare_checked(self, variant: Variant, clock: Clock) -> Prepared:
+        """The same, where `check` will follow, and may judge the very calls that were timed."""
+        return self.prepare(variant)
+
+    @abstractmethod
+    def consult_oracle(self) -> None:
+        """Work out the right answer, once for all variants."""
+
+    @abstractmethod
+    def check(self, variant: Variant) -> list[Check]:
+        """Run the variant afresh and compare it with the oracle."""
+
+    @abstractmethod
+    def check_thoroughly(self, variant: Variant) -> list[Check]:
+        """`check`, and all else that can be asked of the variant on these inputs."""
+
+    def outputs(self, variant: Variant, *, exact: bool = False, chance: int = 0) -> Outputs:
+        """All that the variant computes, for comparing it with another version of itself.
+
+        With `exact` it runs in float64 on the CPU. Another `chance` gives other random draws.
+        """
+        raise Unavailable("this kind of routine is only checked for accuracy")
+
+    def checks(self, variant: Variant, *, thorough: bool) -> list[Check]:
+        """Those that the user skips are listed as unchecked."""
+        if self.skips(self.workload.name, whole=True):
+            return [Check.unchecked("all", SKIPPED)]
+        checks = self._relative_to_baseline(variant, thorough)
+        if not any(self.skips(check.quantity) for check in checks):
+            return checks
+        kept = [check for check in checks if not self.skips(check.quantity)]
+        rest = any(check.error is not None and not check.optional for check in kept)
+        skipped = (Check.unchecked(c.quantity, SKIPPED) for c in checks if self.skips(c.quantity))
+        return kept + [replace(check, optional=rest) for check in skipped]
+
+    def skips(self, name: str, *, whole: bool = False) -> bool:
+        return any(is_named(name, pattern, whole=whole) for pattern in self.routine.skip)
+
+    def _relative_to_baseline(self, variant: Variant, thorough: bool) -> list[Check]:
+        check = self.check_thoroughly if thorough else self.check
+        if (name := self.routine.bound_from) is None:
+            return check(variant)
+        if self._baseline is None:
+            self._baseline = []
+            with suppress(Exception):  # It then widens nothing, and has its own row to say why.
+                self._baseline = check(self.routine.variant(name))
+        baseline, other = {each.quantity: each for each in self._baseline}, variant.name != name
+        return [
+            relative_to_baseline(each, baseline[each.quantity], name, excuse=other)
+            if each.quantity in baseline
+            else each
+            for each in (check(variant) if other or not baseline else self._baseline)
+        ]
+
+    def is_own_oracle(self, variant: Variant) -> bool:
+        """Whether only its own code could vouch for a NaN that it makes from finite inputs."""
+        same = self.routine.oracle_is_subject or variant.target is self.routine.oracle
+        return same and all_finite(self.call.tensors())
+
+    def may_lie_outside_the_domain(self, variant: Variant) -> bool:
+        """Whether an oracle that refuses these inputs says nothing against anyone's code."""
+        return self.workload.generated
+
+    def exercise(self, variant: Variant) -> None:
+        """Run the variant on the whole workload, and compare nothing."""
+        self.prepare(variant).run()
+
+    def oracle_call(self) -> Call:
+        return self.call.to("cpu", torch.float64)
+
+    def check_inputs_kept(self, used: Call) -> Check:
+        given = self.call.inputs
+        changed = [name for name, now in used.inputs.items() if not identical(now, given[name])]
+        return Check.that("inputs", not changed, f"{' and '.join(changed)} was overwritten")

@@ -1,0 +1,1 @@
+"""Functions and modules, with their gradients."""

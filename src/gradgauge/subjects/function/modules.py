@@ -1,0 +1,134 @@
+"""Deciding which tensors a module under test shares with the trusted module.
+
+Two modules can only be compared if they hold the same weights, so the trusted module gets the
+subject's parameters. It also gets the buffers that accumulate, such as running statistics. Any
+other buffer, such as a table of rotary frequencies, is part of the formula. Each module keeps its
+own copy of such a constant, or a wrong one would be copied into the oracle and pass.
+"""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradgauge.core.call import Call
+from gradgauge.core.errors import UsageError
+from gradgauge.core.tensor_files import listing
+from gradgauge.core.tensors import identical
+from gradgauge.declarations.variant import Variant, module_state, with_state
+from gradgauge.numerics.arithmetic import in_float64
+from gradgauge.subjects.function.autodiff import other_values
+
+
+@dataclass(frozen=True)
+class AnyFunction(Variant):
+    """A function, a module, or with `builds` a module's class whose options are its arguments."""
+
+    builds: bool = False
+    names: Mapping[str, str] = field(default_factory=dict)  # Its own, for the shared tensors.
+
+    def resolved(self) -> Any:
+        target = super().resolved()
+        if not (self.builds and isinstance(target, type)):
+            return target
+        with torch.random.fork_rng(devices=()):
+            torch.default_generator.manual_seed(0)
+            return target(**self.options)
+
+    def load(self, state: Mapping[str, Any] | None = None) -> Callable[..., Any]:
+        constants = (state or {}).get(_constants_key(self))
+        bound = with_state(self.resolved(), state, self.names, constants)
+        bound = bound if self.builds else partial(bound, **self.options)
+        return bound if self.adapter is None else partial(self.adapter, bound)
+
+
+def state_of(variants: Sequence[Variant]) -> dict[str, Any]:
+    """Return a call's state: the shared tensors by name, and a dict of each module's constants."""
+    state: dict[str, Any] = {}
+    for variant in reversed(variants):  # The subject comes last, so its tensors are shared.
+        assert isinstance(variant, AnyFunction)
+        if isinstance(module := variant.resolved(), nn.Module):
+            own = module_state(module)
+            state |= {name: own.pop(theirs) for name, theirs in variant.names.items()}
+            if own:
+                state[_constants_key(variant)] = {name: x.detach() for name, x in own.items()}
+    return state
+
+
+def shared_tensors(
+    subject: nn.Module, trusted: nn.Module, call: Call, trusted_call: Call
+) -> dict[str, str]:
+    """Map the subject's names of the learned and accumulated tensors to the trusted module's."""
+    mine, theirs = _changing(subject, call), _changing(trusted, trusted_call)
+    pairs = _paired(subject, trusted).items()
+    return {name: other for name, other in pairs if name in mine or other in theirs}
+
+
+def missing_parameters(trusted: nn.Module, shared: Mapping[str, str]) -> list[str]:
+    return [name for name, _ in trusted.named_parameters() if name not in shared.values()]
+
+
+def differing_constants(
+    subject: nn.Module, trusted: nn.Module, shared: Mapping[str, str]
+) -> list[str]:
+    mine, theirs = module_state(subject), module_state(trusted)
+    pairs = ((a, b) for a, b in _paired(subject, trusted).items() if a not in shared)
+    return [a for a, b in pairs if not torch.allclose(mine[a].double(), theirs[b].double())]
+
+
+def _constants_key(variant: Variant) -> str:
+    return f"constants of {variant.name}"
+
+
+def _paired(subject: nn.Module, trusted: nn.Module) -> dict[str, str]:
+    """Pair the tensors by name, or else in order."""
+    mine, theirs = module_state(subject), module_state(trusted)
+    parameters = dict(subject.named_parameters())
+    pairs = {n: n for n, x in mine.items() if n in theirs and x.shape == theirs[n].shape}
+    if not parameters.keys() <= pairs.keys():
+        pairs = _in_order(parameters, dict(trusted.named_parameters()))
+    if not parameters.keys() <= pairs.keys():
+        raise UsageError(
+            "the two modules must have the same parameters, by name or in order. The subject has "
+            f"{listing(mine)}, and the trusted module {listing(theirs) or 'none'}"
+        )
+    buffers = {name: x for name, x in subject.named_buffers() if name not in pairs}
+    others = {name: x for name, x in trusted.named_buffers() if name not in pairs.values()}
+    alike = [x.shape for x in buffers.values()] == [x.shape for x in others.values()]
+    return pairs | (_in_order(buffers, others) if alike else {})
+
+
+def _in_order(mine: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> dict[str, str]:
+    """Pair each tensor with the next one of its shape."""
+    remaining = iter(theirs)
+    found = {
+        name: next((other for other in remaining if theirs[other].shape == x.shape), None)
+        for name, x in mine.items()
+    }
+    return {name: other for name, other in found.items() if other is not None}
+
+
+def _changing(module: nn.Module, call: Call) -> set[str]:
+    """Return the names of the parameters, and of the buffers that training keeps changing.
+
+    A cache is filled by the first call and then stays as it is, so only the second call counts.
+    """
+    names = {name for name, _ in module.named_parameters()}
+    if next(module.buffers(), None) is None:
+        return names
+    first, second = (each.to("cpu", torch.float64) for each in (other_values(call), call))
+    try:
+        twin = copy.deepcopy(module).to("cpu", torch.float64).train()
+        with torch.no_grad(), in_float64():
+            twin(*first.args.values(), **first.kwargs)
+            before = {name: x.clone() for name, x in twin.named_buffers()}
+            for parameter in twin.parameters():  # A spectral norm follows the weights.
+                parameter.add_(torch.rand_like(parameter), alpha=0.01)
+            twin(*second.args.values(), **second.kwargs)
+    except Exception:  # The checks will report it.
+        return names
+    return names | {name for name, x in twin.named_buffers() if not identical(x, before.get(name))}

@@ -1,0 +1,134 @@
+"""Running a function's variants and its oracle in the way that a workload asks for."""
+
+import re
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from gradgauge.core.call import Call
+from gradgauge.core.errors import Refusal
+from gradgauge.core.tensors import identical
+from gradgauge.core.torch_internals import map_tensors
+from gradgauge.declarations.routine import FunctionRoutine
+from gradgauge.declarations.variant import Variant, with_state
+from gradgauge.declarations.workload import Workload
+from gradgauge.devices import Device
+from gradgauge.numerics.arithmetic import Trace, in_float64, uncompiled
+from gradgauge.subjects.function.autodiff import Differentiator, Outcome, other_values
+
+Answer = TypeVar("Answer")
+
+
+@dataclass(frozen=True)
+class FunctionRuns:
+    routine: FunctionRoutine
+    workload: Workload
+    call: Call
+    dtype: torch.dtype
+    device: Device
+    random_seed: int
+    chance: int = 0  # Changes the function's own random draws, and nothing else.
+
+    @property
+    def random(self) -> bool:
+        return bool(self.routine.from_example and self.routine.from_example.random)
+
+    @cached_property
+    def differentiated(self) -> set[str]:
+        if (chosen := self.workload.calling.differentiated) is not None:
+            return set(chosen)
+        return {
+            path
+            for path, tensor in self.call.tensors().items()
+            if tensor.requires_grad or {path, path.partition("[")[0]} & {*self.routine.gradients}
+        }
+
+    def seed(self) -> None:
+        self.device.seed(self.random_seed + self.chance)
+
+    def bind(self, variant: Variant, call: Call | None = None, place: str = "") -> Differentiator:
+        """The variant on a fresh copy of the inputs, laid out in memory as the workload says."""
+        calling = self.workload.calling
+        call = calling.lay_out(self.shown(call or self.call).to(place or self.device.place))
+        return self._differentiator(variant.load, call, calling)
+
+    def shown(self, call: Call) -> Call:
+        hidden = self.routine.hidden
+        return call.replacing({name: x for name, x in call.inputs.items() if name not in hidden})
+
+    def perform(self, variant: Variant) -> tuple[Differentiator, Outcome, list[Tensor]]:
+        """Also gives the global random state from before the call that counts."""
+        bound, order = self.bind(variant), self.workload.calling.order
+        if order == "refilled":
+            bound.refill(other_values(self.call))
+            self._distract(bound.run)
+            bound.refill(self.call)
+        self.seed()
+        random_state, outcome = self.device.random_state(), bound.forward()
+        if order == "two_forwards":
+            self._distract(self.bind(variant, other_values(self.call)).forward)
+        if order == "backward_twice":
+            return bound, _backward_twice(bound, outcome), random_state
+        return bound, bound.backward(outcome), random_state
+
+    def as_oracle(
+        self, act: Callable[[Differentiator], Answer], call: Call | None = None, noise: float = 0.0
+    ) -> Answer:
+        """The oracle is called plainly, so that it cannot share a fault of layout or order."""
+        oracle, call = self.routine.oracle, call or self.call
+        load = oracle.load if isinstance(oracle, Variant) else partial(with_state, oracle)
+        calling = replace(self.workload.calling, upstream_layout="")
+        bound = self._differentiator(load, call.to("cpu", torch.float64), calling)
+        dtypes = self._random_dtypes(act, call) if self.random else ()
+        self.seed()
+        with in_float64(dtypes, noise) if self.routine.from_example else nullcontext():
+            return act(bound)
+
+    def traced(
+        self, act: Callable[[Differentiator], Answer], call: Call | None = None
+    ) -> tuple[Answer, Trace]:
+        """The code of the oracle, run in the tested dtype."""
+        oracle = self.routine.oracle
+        assert isinstance(oracle, Variant)
+        act(rehearsal := self.bind(oracle, call, "cpu"))
+        bound = self.bind(oracle, call, "cpu")
+        bound.upstream = rehearsal.upstream  # Making it would look like a rounding.
+        self.seed()
+        with uncompiled(), Trace() as trace:
+            return act(bound), trace
+
+    def _random_dtypes(self, act: Callable[[Differentiator], Any], call: Call) -> list[torch.dtype]:
+        """Return the dtype of each random draw, which does not depend on the inputs' values."""
+        pairs = zip(call.tensors().values(), self.call.tensors().values(), strict=True)
+        narrow = (x.detach().to(like.dtype).requires_grad_(x.requires_grad) for x, like in pairs)
+        return self.traced(act, call.with_tensors(narrow))[1].random_dtypes
+
+    def _differentiator(self, load: Any, call: Call, calling: Any) -> Differentiator:
+        options, in_place = self.workload.options, self.routine.in_place
+        return Differentiator(
+            load, call, options, self.differentiated, in_place, self.random_seed, calling
+        )
+
+    def _distract(self, run: Callable[[], object]) -> None:
+        """A call on other values, which need not lie in the function's domain."""
+        with suppress(Exception):
+            run()
+
+
+def _backward_twice(bound: Differentiator, outcome: Outcome) -> Outcome:
+    first = bound.backward(outcome, retain_graph=True).gradients
+    kept = map_tensors(Tensor.clone, first)
+    bound.upstream.clear()
+    try:
+        second = bound.backward(outcome)
+    except RuntimeError as error:
+        if re.search("retain_graph|twice|second time|only once", str(error)):
+            raise Refusal(str(error)).with_traceback(error.__traceback__) from None
+        raise
+    # Whichever of the two the second pass has spoilt is the one to compare with the oracle.
+    return second if identical(first, kept) else Outcome(*outcome[:2], first)

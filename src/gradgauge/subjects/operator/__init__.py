@@ -1,0 +1,1 @@
+"""Calls that were recorded in a training step: torch's operators and custom Functions."""

@@ -1,0 +1,1 @@
+"""Optimizers, with the training loops that drive them."""

@@ -1,0 +1,254 @@
+"""Checking an optimizer about which nothing has been declared."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from gradgauge.cases import Setting
+from gradgauge.core.call import DTYPES
+from gradgauge.core.errors import Unavailable, describe
+from gradgauge.core.tensors import all_finite
+from gradgauge.core.torch_internals import leaves
+from gradgauge.declarations.routine import OptimizerRoutine
+from gradgauge.declarations.scenario import Scenario, Usage
+from gradgauge.declarations.variant import Variant
+from gradgauge.numerics.arithmetic import uncompiled
+from gradgauge.numerics.bounds import HALF_DTYPES, NotFinite, by_norm, unit_roundoff
+from gradgauge.numerics.checks import PLAINLY_WRONG, WORST, Check, Limit
+from gradgauge.subjects.optimizer import fitting, invariants, low_precision, probing, training
+from gradgauge.subjects.optimizer.building import is_refusal
+from gradgauge.subjects.optimizer.conventions import check_conventions
+from gradgauge.subjects.optimizer.driver import OptimizerDriver
+from gradgauge.subjects.optimizer.sensitivity import Sensitivity
+from gradgauge.subjects.optimizer.sharding import sharded_weights
+from gradgauge.subjects.optimizer.side_effects import check_side_effects
+from gradgauge.subjects.optimizer.single_steps import check_single_steps
+from gradgauge.subjects.optimizer.stepping import Setup, Stepper, step_count
+from gradgauge.subjects.optimizer.trajectory import MOST_DRIFT, Grade, Path
+
+# For an optimizer that broke by accident in every rehearsal. Its cases then show how.
+_USUAL: Usage = {
+    "gradients": "dense", "matrices": False, "oracle_dtype": "float64", "random": False,
+    "takes_groups": True,
+}  # fmt: skip
+_SHORTEST_RUN, _RUNAWAY, _EXPLOSION = 20, 1e8, 100
+_NO_ORACLE = "there is no oracle, since it does not run in float64"
+
+
+class ConformanceDriver(OptimizerDriver):
+    def __init__(self, routine: OptimizerRoutine, setting: Setting, seed: int) -> None:
+        super().__init__(routine, setting, seed)
+        assert routine.usage is not None
+        usage = self._usage = _USUAL | routine.usage()
+        if usage.get("on_purpose"):
+            raise Unavailable(usage["refusal"])
+        scenario = self.scenario = replace(self.scenario, gradients=usage["gradients"], seed=seed)
+        self._inapplicable = fitting.why_not(scenario, usage, setting.device)
+        self.call = fitting.with_one_loss(fitting.in_its_shapes(self.call, usage), usage)
+        if scenario.tensor_rate and not self._inapplicable:
+            self.options = {"lr": usage["rate"], **self.options}
+        if scenario.groups and not self._inapplicable and "refusal" not in usage:
+            plain = Scenario(gradients=usage["gradients"], seed=seed)
+            setups = [
+                Setup(v.load(), self.call, self.options, scenario=plain) for v in routine.variants
+            ]
+            self.call = fitting.with_groups(self.call, scenario, usage, setups)
+
+    def consult_oracle(self) -> None:
+        self._inapplicable = self._inapplicable or self._lacks_a_closure(self.routine.variants[-1])
+        if self._inapplicable:
+            return
+        try:
+            with uncompiled():
+                if self.scenario.study == "training":
+                    self._curves = training.loss_curves(self._oracle())
+                    return
+                if self.scenario.study == "rounding":
+                    self.call = low_precision.with_small_updates(self._oracle())
+                super().consult_oracle()
+                self._end_before_it_runs_away()
+        except Exception as error:
+            if not (self.scenario.invented or self._is_excused(error)):
+                raise
+            who = "it" if self.routine.oracle_is_subject else "the oracle"
+            self._inapplicable = f"{who} refuses this with {describe(error)}"
+
+    def _end_before_it_runs_away(self) -> None:
+        """Under a gradient that never turns, some optimizers rightly take ever larger steps."""
+        stops = list(self._path)
+        for earlier, stop, later in zip(stops, stops[1:], stops[2:], strict=False):
+            before, now, then = (self._path[step] for step in (earlier, stop, later))
+            explodes = now.displacement > _EXPLOSION * before.displacement > 0
+            overflows = explodes and all_finite(now.weights) and not all_finite(then.weights)
+            if stop >= _SHORTEST_RUN and (then.displacement > _RUNAWAY or overflows):
+                self.call = fitting.first_steps(self.call, stop)
+                self._path = {step: at for step, at in self._path.items() if step <= stop}
+                return
+
+    def _allow_for_the_gradients(self) -> None:
+        """`_sensitivity` covers this, and only where it is needed."""
+
+    def checks(self, variant: Variant, *, thorough: bool) -> list[Check]:
+        if reason := self._inapplicable or self._lacks_a_closure(variant):
+            return [Check.unchecked("all", reason)]
+        try:
+            return super().checks(variant, thorough=thorough)
+        except Exception as error:
+            if self._is_excused(error):
+                return [Check.unchecked("all", f"it refuses this with {describe(error)}")]
+            if self._lacks_the_dtype(variant):
+                name = str(self.dtype).removeprefix("torch.")
+                return [Check.unchecked("all", f"it does not run in {name}: {describe(error)}")]
+            raise
+
+    def check_thoroughly(self, variant: Variant) -> list[Check]:
+        setup = self._setup(variant)
+        if self.scenario.study == "training":
+            curves, own = training.loss_curves(setup), self.routine.oracle_is_subject
+            return [training.check_training(curves, self._curves, own_oracle=own)]
+        if self.scenario.study == "sharding":
+            if isinstance(weights := sharded_weights(setup), str):
+                return [Check("sharding", WORST, weights)]
+            return [self._grade_last("sharding", weights)]
+        return super().check_thoroughly(variant)
+
+    def _judge(self, variant: Variant, grade: Grade) -> list[Check]:
+        check = grade(self._path)
+        if self._has_no_oracle and check.passed:
+            return [Check.unchecked(check.quantity, _NO_ORACLE)]
+        if check.passed or (isinstance(check, NotFinite) and check.finite_part.passed):
+            return [check]
+        check = self._sensitivity.allowed_for(grade)
+        if not (stops := [stop for stop in self._path if self._sensitivity.diverges(stop)]):
+            return [check]
+        single = check_single_steps(
+            self.routine,
+            self._setup(variant),
+            replace(self._oracle(), jitter=self._jitter),
+            stops,
+            self.dtype,
+            self._tolerance,
+        )
+        # The distance between two right paths says nothing, so it must not count as an error.
+        return [single, replace(check.without_errors() if check.passed else check, optional=True)]
+
+    def _conclude(
+        self, variant: Variant, stepper: Stepper, path: list[Check], further: list[Check]
+    ) -> list[Check]:
+        further = [*further, *check_side_effects(stepper)]
+        if stepper.taken == step_count(self.call):
+            further += self._studies(stepper)
+        for check in further:
+            if abs((check.figures or {}).get("update_lost", WORST)) < PLAINLY_WRONG:
+                path = [replace(each, optional=True) for each in path]  # This vouches instead.
+        return path + [replace(check, optional=True, independent=True) for check in further]
+
+    def _studies(self, stepper: Stepper) -> Iterator[Check]:
+        study, oracle, usage = self.scenario.study, self._oracle(), self._usage
+        if study == "rounding":
+            (got,), (want,) = stepper.weights, self._path[stepper.taken].weights
+            yield low_precision.check_rounding(stepper.setup, got, want, usage["random"])
+        if study == "conventions":
+            yield from check_conventions(stepper.setup)
+        if study == "descent" and stepper.has_modes:
+            yield from self._check_evaluation(stepper)
+        if self.routine.oracle_is_subject:
+            with uncompiled():
+                found = [invariants.check_descent(oracle, usage)] if study == "descent" else []
+                found += [invariants.check_rate(oracle, usage)] if study == "rate" else []
+                if self.scenario.groups:
+                    found.append(invariants.check_grouping(oracle, usage, self._grade_last))
+            yield from found
+
+    def _check_evaluation(self, stepper: Stepper) -> Iterator[Check]:
+        """The weights that `eval()` gives, and those that `train()` then brings back."""
+        oracle, last = Stepper(self._oracle()), stepper.taken
+        with uncompiled():
+            oracle.advance_to(last)
+        if oracle.has_modes and self._grade_last("", stepper.weights).passed:
+            for mode in ("eval", "train"):
+                stepper.set_mode(mode)
+                oracle.set_mode("eval")
+                want = [w.double() for w in oracle.weights] if mode == "eval" else None
+                yield self._grade_last(f"weights after {mode}()", stepper.weights, want)
+
+    def _grade_last(
+        self, quantity: str, weights: list[Tensor], want: list[Tensor] | None = None
+    ) -> Check:
+        def grade(path: Path) -> Check:
+            last = path[max(path)]
+            return replace(last, weights=want or last.weights).grade(
+                quantity, weights, self._tolerance
+            )
+
+        return self._sensitivity.allowed_for(grade)
+
+    @cached_property
+    def _sensitivity(self) -> Sensitivity:
+        def oracle(seed: int) -> Stepper:
+            plain = replace(self.scenario.plain(), seed=self.seed + seed)
+            return Stepper(replace(self._oracle(), scenario=plain, jitter=self._jitter))
+
+        return Sensitivity(self._path, oracle, self.dtype, self._float32_options)
+
+    def _float32_options(self, travelled: float) -> list[Limit]:
+        """A kernel that holds a decay rate in float32 has few digits left of 1 minus that."""
+        groups = Stepper(self._oracle()).optimizer.param_groups
+        rates = [x for x in leaves(groups) if isinstance(x, float) and 0.9 < x < 1]
+        if self.routine.oracle_is_subject or not rates:
+            return []
+        share = unit_roundoff(torch.float32) / (1 - max(rates))
+        return [
+            by_norm(share, travelled, f"the distance travelled, as {max(rates)} in float32 costs")
+        ]
+
+    @property
+    def _tolerance(self) -> float:
+        """Where a step iterates until it is content, rounding decides when that is."""
+        return max(super()._tolerance, MOST_DRIFT * fitting.iterates(self._usage))
+
+    @property
+    def _has_no_oracle(self) -> bool:
+        """Its own plain run in the same dtype can still show that a scenario changes nothing."""
+        same = self._usage["oracle_dtype"] == "float32" and self.dtype not in HALF_DTYPES
+        return same and self.routine.oracle_is_subject and not self.scenario.differs_from_plain
+
+    def _is_excused(self, error: Exception) -> bool:
+        may_raise = self.scenario.may_raise
+        return may_raise == "always" or (may_raise == "on purpose" and is_refusal(error))
+
+    def _lacks_a_closure(self, variant: Variant) -> str:
+        if self.scenario.closure:
+            with suppress(Exception):  # The case itself will show what that means.
+                if not inspect.signature(Stepper(self._setup(variant)).optimizer.step).parameters:
+                    whose = "its" if variant.role == "subject" else "the trusted class's"
+                    return f"{whose} step takes no closure"
+        return ""
+
+    def _lacks_the_dtype(self, variant: Variant) -> bool:
+        """That is no fault in the few cases that take a half type without being asked to."""
+        if self.dtype not in HALF_DTYPES or not self.workload.usual_dtypes:
+            return False
+        call = probing.rehearsal(probing.SHAPES[self._usage["matrices"]])
+        plain = Scenario(gradients=self.scenario.gradients)
+        return not probing.runs(
+            Setup(variant.load(), call, self.options, self.dtype, scenario=plain)
+        )
+
+    def _oracle(self) -> Setup:
+        oracle, dtype = self.routine.oracle, DTYPES[self._usage["oracle_dtype"]]
+        factory = oracle.load() if isinstance(oracle, Variant) else oracle
+        setup = replace(super()._oracle(), factory=factory, dtype=dtype, poses_as=self.dtype)
+        tried = self.workload.options.keys() - self.routine.workloads[0].options.keys()
+        if self.routine.oracle_is_subject and "maximize" in tried and self.options["maximize"]:
+            return replace(setup, options={**self.options, "maximize": False}, sign=-1)
+        return setup
+
+    def _setup(self, variant: Variant) -> Setup:
+        switches = self.scenario.switches if variant.role == "subject" else {}
+        return replace(super()._setup(variant), options={**self.options, **switches})

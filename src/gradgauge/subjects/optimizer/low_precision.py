@@ -1,0 +1,79 @@
+"""What a half type's rounding does to updates that are smaller than a weight's last place."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gradgauge.core.call import Call
+from gradgauge.core.tensors import all_finite, identical, l2
+from gradgauge.numerics.arithmetic import uncompiled
+from gradgauge.numerics.chance import GlobalGenerator
+from gradgauge.numerics.checks import Check, Limit
+from gradgauge.subjects.optimizer.stepping import Setup, Stepper, step_count
+
+QUANTITY = "rounding"
+# Of a weight's size. It is under half of the last place in both half types.
+_STEP = 2.0**-12
+_STANDARD_ERRORS = 6
+# As shares of the update. The state's own rounding changes the size of a step by a few percent.
+_MOST_BIAS, _MOST_LOST = 0.05, 0.15
+# Rounding to nearest can be biased by no more than the update that it loses. Truncation is biased
+# by half of the last place in each step.
+_TIMES_THE_UPDATE, _OF_THE_LAST_PLACE = 1.5, 0.1
+_TIMES_A_RANDOM_WALK = 2
+
+
+def with_small_updates(oracle: Setup) -> Call:
+    """The call with a learning rate that makes them so."""
+    (start,), (end,), steps = oracle.call.inputs["weights"], oracle.run(), step_count(oracle.call)
+    size = float(((end - start) / start).abs().median()) / steps
+    factor = min(_STEP / size, 100.0) if 0 < size < math.inf else 1.0
+    return oracle.call.replacing(oracle.call.inputs | {"lr_factors": torch.full((steps,), factor)})
+
+
+def check_rounding(setup: Setup, got: Tensor, want: Tensor, random_anyway: bool) -> Check:
+    """Splits the error into parts along the update, away from zero and upwards, and the rest."""
+    (start,), steps = setup.call.inputs["weights"], step_count(setup.call)
+    last_place = (
+        float(start.abs().double().log2().floor().exp2().mean()) * torch.finfo(got.dtype).eps
+    )
+    start, got, want = (each.cpu().double().flatten() for each in (start, got, want))
+    update, error = want - start, got - want
+    if not (all_finite([error]) and (size := float(update.abs().mean()))):
+        return Check.unchecked(QUANTITY, "the update is zero or not finite")
+    directions = torch.stack([update / size, start.sign(), torch.ones_like(start)], 1)
+    parts = torch.linalg.pinv(directions) @ error
+    rest = l2(error - directions @ parts) / math.sqrt(len(error))
+    along, away, up = (parts / size).tolist()
+    chance = _STANDARD_ERRORS * rest / size / math.sqrt(len(error))
+    bias, way = max((abs(away), "away from zero" if away > 0 else "towards zero"),
+                    (abs(up), "upwards" if up > 0 else "downwards"))  # fmt: skip
+
+    allowed = _TIMES_THE_UPDATE + _OF_THE_LAST_PLACE * last_place * steps / size
+    draws, stochastic = (False, False) if random_anyway else _randomness(setup)
+    tests = [(bias, _MOST_BIAS if stochastic else allowed, f"{way} by {bias:.0%} of the update")]
+    if stochastic:
+        verb = "loses" if along < 0 else "adds"
+        tests.append((abs(along), _MOST_LOST, f"so that it {verb} {abs(along):.0%} of the update"))
+    if draws:
+        walk = _TIMES_A_RANDOM_WALK * math.sqrt(last_place / size) + 2
+        tests.append((rest / size, walk, "in each weight, as if every step drew the same numbers"))
+    found, limit, words = max(tests, key=lambda test: test[0] / (test[1] + chance))
+    return Check(
+        QUANTITY,
+        found / (limit + chance),
+        f"is biased {words}",
+        limit=Limit("statistical", limit + chance, "the share of the update that chance explains"),
+        figures={"update_bias": bias, "update_lost": -along},
+    )
+
+
+def _randomness(setup: Setup) -> tuple[bool, bool]:
+    """Whether it draws random numbers, and whether another seed gives other weights."""
+    steps = min(step_count(setup.call), 8)
+    with uncompiled(), GlobalGenerator() as mode:
+        scenarios = (replace(setup.scenario, seed=seed) for seed in (0, 1))
+        runs = [Stepper(replace(setup, scenario=each)).advance_to(steps) for each in scenarios]
+    return mode.draws, not identical(*runs)

@@ -1,0 +1,1 @@
+"""Watching a training script, and handing each of its calls to the engine."""
