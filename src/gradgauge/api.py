@@ -29,7 +29,7 @@ from gradgauge.subjects.driver import SKIPPED
 from gradgauge.subjects.function.declaring import declare_function, examine_function
 from gradgauge.subjects.operator.sandbox import random_state_kept
 from gradgauge.subjects.optimizer.declaring import declare_optimizer
-from gradgauge.subjects.targets import TOLERANCE, Target, Targets
+from gradgauge.subjects.targets import Target, Targets
 from gradgauge.training.auditor import Auditor
 from gradgauge.training.settings import Settings, names, step_range
 
@@ -44,7 +44,7 @@ def optimizer_routine(
     *,
     against: Target | None = None,
     options: Mapping[str, Any] | None = None,
-    tolerance: float = TOLERANCE,
+    tolerance: float | None = None,
     skip: Names = (),
 ) -> OptimizerRoutine:
     """Declare a routine for any optimizer, as `--optimizer` does.
@@ -77,7 +77,7 @@ def function_routine(
     *,
     against: Target | None = None,
     options: Mapping[str, Any] | None = None,
-    tolerance: float = TOLERANCE,
+    tolerance: float | None = None,
     skip: Names = (),
 ) -> FunctionRoutine:
     """Declare a routine for any function or module, as `--function` does.
@@ -91,7 +91,8 @@ def function_routine(
         against: A trusted function. Its float64 run gives the right answer. Without one, only the
             rounding of `function` is checked.
         options: Keyword arguments for both.
-        tolerance: The error that is allowed, as a share of each result's norm.
+        tolerance: The error that is allowed, as a share of each result's norm. By default, it is
+            what rounding explains.
         skip: Names of checks or workloads to leave out, such as "second derivative".
 
     Returns:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
-from gradgauge.core.call import DTYPES
+from gradgauge.core.call import ALL_DTYPES
 from gradgauge.core.errors import UsageError, unknown
 from gradgauge.declarations.routine import Routine
 from gradgauge.declarations.workload import Workload
@@ -18,6 +18,8 @@ _DTYPE_SPELLINGS = {
     **dict.fromkeys(("bf16", "bfloat"), "bfloat16"),
     **dict.fromkeys(("fp16", "f16", "half"), "float16"),
     **dict.fromkeys(("fp64", "f64", "double"), "float64"),
+    **dict.fromkeys(("fp8", "float8", "e4m3", "float8_e4m3"), "float8_e4m3fn"),
+    "e5m2": "float8_e5m2",
 }
 Item = TypeVar("Item")
 
@@ -73,8 +75,8 @@ class Filters:
 
 def dtype_name(text: str) -> str:
     name = text.lower().removeprefix("torch.")
-    if (name := _DTYPE_SPELLINGS.get(name, name)) not in DTYPES:
-        raise unknown("dtype", text, DTYPES)
+    if (name := _DTYPE_SPELLINGS.get(name, name)) not in ALL_DTYPES:
+        raise unknown("dtype", text, ALL_DTYPES)
     return name
 
 

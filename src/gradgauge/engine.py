@@ -43,7 +43,13 @@ from gradgauge.subjects.sampler import SamplerDriver
 
 # Raise this when a change to the harness makes new figures unlike the stored ones.
 _METHOD_VERSION = 1
-_COMPARING = ("gradgauge.numerics.comparison", "gradgauge.numerics.draws", "gradgauge.core.tensors")
+_COMPARING = (
+    "gradgauge.numerics.comparison",
+    "gradgauge.numerics.judge",
+    "gradgauge.numerics.noise",
+    "gradgauge.numerics.draws",
+    "gradgauge.core.tensors",
+)
 _STREAM = "streaming memory"  # No variant can have this name.
 
 end_returning_forks()  # Whatever runs a subject imports this module.
@@ -282,7 +288,10 @@ def _check_accuracy(
                     tracing.trace(driver.prepare(variant).run, driver.device, runs=1)
                 result.fallbacks = sorted(fallbacks) or None
             if failure is None:
+                result.inputs = result.inputs or {"elements": driver.call.elements}
                 result.judge(driver.checks(variant, thorough=thorough))
+                if result.status == "failed" and variant.role == "subject":
+                    result.hint = driver.routine.hint() or None
                 cases.seen[variant.name].checks = result.checks
                 cases.read(variant.name, "accuracy")
             elif driver.may_lie_outside_the_domain(variant):

@@ -25,7 +25,7 @@ from gradgauge.subjects.optimizer.declaring import (
     examine_optimizer,
     is_pattern,
 )
-from gradgauge.subjects.targets import TOLERANCE, Targets
+from gradgauge.subjects.targets import Targets
 
 _PATHS = ("suite", "inputs", "saved_case")
 
@@ -130,8 +130,7 @@ class Source:
         )
         for name in sorted(shared.keys() & (own.keys() | theirs.keys()))[:1]:
             raise UsageError(f"{name} is set twice; give --option, or each side its own value")
-        tolerance = TOLERANCE if self.tolerance is None else self.tolerance
-        return Targets(target, self.against, shared, own, theirs, tolerance)
+        return Targets(target, self.against, shared, own, theirs, self.tolerance)
 
 
 def _named(name: str, routines: list[Routine]) -> Routine:

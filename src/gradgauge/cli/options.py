@@ -64,9 +64,7 @@ class Selection:
     routine: Annotated[Names, _filter("A routine's name, or a pattern like 'topk*'.")] = None
     variant: Annotated[Names, _filter("An implementation's name, or a pattern.")] = None
     workload: Annotated[Names, _filter("The name of a set of inputs, or a pattern.")] = None
-    dtype: Annotated[Names, _filter("float32, bfloat16, float16 or float64; bf16 works too.")] = (
-        None
-    )
+    dtype: Annotated[Names, _filter("Such as float32, bf16, float16 or float8_e5m2.")] = None
     device: Annotated[
         Names, _filter("cpu (the default), npu[:N], cuda[:N], xpu[:N], mps or npu-standin.")
     ] = None
@@ -97,7 +95,8 @@ class Selection:
         Names, _own(_KEYWORD, "Keyword argument passed only to the trusted implementation.")
     ] = None
     tolerance: Annotated[
-        float | None, _own("SHARE", "The relative error that is allowed, in place of 1e-5.")
+        float | None,
+        _own("SHARE", "The relative error that is allowed, in place of what rounding explains."),
     ] = None
     skip: Annotated[
         Names, _own("NAME", "A check or workload to leave out, such as 'second derivative'.")

@@ -19,6 +19,8 @@ DTYPES = {
     "float16": torch.float16,
     "float64": torch.float64,
 }
+# Few functions take these, so they are tested only where the inputs have them or they are named.
+ALL_DTYPES = DTYPES | {"float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2}
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,10 @@ class Call:
             if isinstance(leaf, Tensor)
         }
 
+    @property
+    def elements(self) -> int:
+        return sum(map(Tensor.numel, self.tensors().values()))
+
     def replacing(self, inputs: Inputs) -> "Call":
         """The same call with these arguments."""
         args = {name: inputs[name] for name in self.args}
@@ -83,15 +89,22 @@ class Call:
         tensors, checksum = self.tensors().values(), 0
         for tensor in tensors:
             checksum = zlib.crc32(raw_bytes(tensor), checksum) if tensor.numel() else checksum
-        return {"elements": sum(map(Tensor.numel, tensors)), "checksum": f"{checksum:08x}"}
+        return {"elements": self.elements, "checksum": f"{checksum:08x}"}
 
 
 def in_dtype(call: Call, dtype: torch.dtype) -> Call:
     """The narrowest floats take the dtype. The others keep theirs, unless that is narrower."""
-    narrowest = DTYPES[narrowest_dtype(call.tensors())]
-    return call.to(
-        "cpu", lambda own: dtype if own == narrowest else torch.promote_types(own, dtype)
-    )
+    narrowest = ALL_DTYPES[narrowest_dtype(call.tensors())]
+
+    def chosen(own: torch.dtype) -> torch.dtype:
+        if own == narrowest or own.itemsize < dtype.itemsize:
+            return dtype
+        # Neither half type holds the other's values.
+        return (
+            torch.float32 if own != dtype != narrowest and own.itemsize == dtype.itemsize else own
+        )
+
+    return call.to("cpu", chosen)
 
 
 def copy_to(tensor: Tensor, dtype: torch.dtype, device: str) -> Tensor:
@@ -122,5 +135,5 @@ def on_host(tree: Any) -> Any:
 def narrowest_dtype(tree: Any) -> str:
     """Of the floats in a pytree. It is the dtype that the work was done in."""
     present = {leaf.dtype for leaf in leaves(tree) if isinstance(leaf, Tensor)}
-    names = (name for name, dtype in DTYPES.items() if dtype in present)
-    return min(names, key=lambda name: DTYPES[name].itemsize, default="float32")
+    names = (name for name, dtype in ALL_DTYPES.items() if dtype in present)
+    return min(names, key=lambda name: ALL_DTYPES[name].itemsize, default="float32")

@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any
 
 # An audited script's own calls pass through these, and the script may fork as it likes.
-_PASSING_THROUGH = ("gradgauge.auditing", "gradgauge.devices", "gradgauge.core.torch_internals")
+_PASSING_THROUGH = ("gradgauge.training", "gradgauge.devices", "gradgauge.core.torch_internals")
 
 
 def end_returning_forks() -> None:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from gradgauge.core.tensors import identical
+
 # In the gaps, so that code which reads them gives a wrong answer, and always the same one.
 _FILLER = 77
 
@@ -36,7 +38,7 @@ def _expanded(x: Tensor) -> Tensor:
     """Only along the axes on which its values repeat."""
     compact = x
     for axis in range(x.dim()):
-        if x.numel() and torch.equal(compact.narrow(axis, 0, 1).expand_as(x), x):
+        if x.numel() and identical(compact.narrow(axis, 0, 1).expand_as(x), x):
             compact = compact.narrow(axis, 0, 1)
     return compact.clone(memory_format=torch.contiguous_format).expand_as(x)
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgauge.core.call import DTYPES, Call, Inputs, named_leaves
+from gradgauge.core.call import ALL_DTYPES, Call, Inputs, named_leaves
 from gradgauge.core.errors import UsageError, describe
 from gradgauge.core.torch_internals import map_tensors
 
@@ -42,9 +42,9 @@ def as_inputs(given: Any, origin: str) -> Inputs:
     if not (tensors := Call(inputs).tensors()):
         raise UsageError(f"{origin} holds no tensors")
     for name, x in tensors.items():
-        odd = x.is_floating_point() and x.dtype not in DTYPES.values()
+        odd = x.is_floating_point() and x.dtype not in ALL_DTYPES.values()
         if odd or x.is_complex() or x.layout != torch.strided:
-            kinds = f"{', '.join(DTYPES)}, integer or bool"
+            kinds = f"{', '.join(ALL_DTYPES)}, integer or bool"
             raise UsageError(f"{origin}: {name!r} must be dense, and {kinds}")
     return inputs
 

@@ -30,6 +30,11 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     return memoryview(data)
 
 
+def computable(x: Tensor) -> Tensor:
+    """Return a float8 tensor in float32, since torch has few operations for float8."""
+    return x.float() if x.is_floating_point() and x.itemsize == 1 else x
+
+
 def l2(values: Tensor) -> float:
     """The L2 norm, also of values whose squares leave the range."""
     norm = float(torch.linalg.vector_norm(values))
@@ -52,7 +57,8 @@ def ratio(part: float, whole: float) -> float:
 
 
 def all_finite(tree: object) -> bool:
-    return all(bool(leaf.isfinite().all()) for leaf in leaves(tree) if isinstance(leaf, Tensor))
+    tensors = (computable(leaf) for leaf in leaves(tree) if isinstance(leaf, Tensor))
+    return all(bool(x.isfinite().all()) for x in tensors)
 
 
 def identical(first: object, second: object) -> bool:
@@ -64,7 +70,7 @@ def identical(first: object, second: object) -> bool:
 def _same_leaf(first: object, second: object) -> bool:
     if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
         return type(first) is type(second) and first == second
-    first, second = first.detach().cpu(), second.detach().cpu()
+    first, second = computable(first.detach().cpu()), computable(second.detach().cpu())
     return first.shape == second.shape and bool(
         ((first == second) | (first.isnan() & second.isnan())).all()
     )

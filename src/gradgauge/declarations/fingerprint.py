@@ -48,6 +48,8 @@ def _tokens(value: Any, seen: set[int]) -> Iterator[str]:
         yield f"{value.dtype}{tuple(value.shape)}{hashlib.sha256(raw_bytes(value)).hexdigest()}"
     elif isinstance(value, FunctionType):
         yield from _function_tokens(inspect.unwrap(value), seen)
+    elif hasattr(type(value), "series_definition"):
+        yield from _tokens(value.series_definition(), seen)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = (field.name for field in dataclasses.fields(value))
         yield from _tokens({name: getattr(value, name, None) for name in names}, seen)

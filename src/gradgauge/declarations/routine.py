@@ -37,6 +37,7 @@ class Routine:
         note: A caveat that goes with every report.
         oracle_is_subject: Whether the oracle is the subject's own code. Its NaN then excuses none.
         skip: Names or patterns of checks and workloads to leave out. Reports list them.
+        hint: Gives a likely reason for a failure, which is reported beside it.
     """
 
     name: str
@@ -50,6 +51,7 @@ class Routine:
     note: str = ""
     oracle_is_subject: bool = False
     skip: Sequence[str] = ()
+    hint: Callable[[], str] = str
 
     def __post_init__(self) -> None:
         check_name("routine", self.name)
@@ -119,6 +121,7 @@ class FromExample:
     perturbed: Sequence[str]  # The tensors whose rounding the function cannot help.
     random: bool
     missing: Sequence[str] = ()  # The parameters that only the trusted module has.
+    tolerance: float | None = None  # The user's, which replaces the judge's own tests.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,7 +141,7 @@ class FunctionRoutine(Routine):
         hidden: Inputs that only the oracle gets, such as where outliers were planted.
         in_place: Inputs that the function overwrites. Their new values are checked as results.
         from_example: Set by `function_routine`. The oracle then computes in float64 whatever it
-            casts to, and the limits follow the conditioning of the function.
+            casts to, and results are held to their measured noise in place of a bound.
 
     >>> double = FunctionRoutine(
     ...     name="double",
@@ -162,6 +165,8 @@ class FunctionRoutine(Routine):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.from_example:
+            return
         if self.bound is None and self.judge is None:
             raise ValueError(f"routine {self.name!r} needs a bound or a judge")
         if self.gradients and self.bound is None and self.gradient_bound is None:

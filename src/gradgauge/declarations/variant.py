@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from gradgauge.core.call import DTYPES
+from gradgauge.core.call import ALL_DTYPES
 from gradgauge.core.errors import Unavailable, unknown
 from gradgauge.declarations.names import check_name
 from gradgauge.declarations.workload import Workload
@@ -66,7 +66,7 @@ class Variant:
             raise ValueError(f"a target is written 'module:name', got {self.target!r}")
         for chosen, known, kind in (
             (self.devices, KINDS, "device"),
-            (self.dtypes, DTYPES, "dtype"),
+            (self.dtypes, ALL_DTYPES, "dtype"),
         ):
             for name in chosen:
                 if name not in known:

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from gradgauge.core.call import DTYPES, Call, Inputs
+from gradgauge.core.call import ALL_DTYPES, Call, Inputs
 from gradgauge.core.errors import unknown
 from gradgauge.core.layouts import lay_out
 from gradgauge.declarations.names import check_name
@@ -81,5 +81,5 @@ class Workload:
         if isinstance(self.dtypes, str) or not self.dtypes:
             raise ValueError(f"dtypes must be a tuple of names, got {self.dtypes!r}")
         for dtype in self.dtypes:
-            if dtype not in DTYPES:
-                raise unknown("dtype", dtype, DTYPES)
+            if dtype not in ALL_DTYPES:
+                raise unknown("dtype", dtype, ALL_DTYPES)

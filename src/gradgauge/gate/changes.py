@@ -10,7 +10,8 @@ from gradgauge.devices import is_timed
 from gradgauge.gate.sequential import Estimate
 from gradgauge.metrics import figures
 from gradgauge.metrics.definitions import METRICS
-from gradgauge.numerics.checks import PLAINLY_WRONG, WORST, Check
+from gradgauge.numerics import policy
+from gradgauge.numerics.checks import WORST, Check
 from gradgauge.results.records import Result, why_not_vouched
 
 _ACCEPTABLE = ("results", "error", "update_lost")
@@ -161,7 +162,7 @@ class Change:
             yield from self._footprint_regressions()
             yield from self._error_regressions()
             old, now = (side.metrics.get("update_lost") for side in (self.base, self.head))
-            if old and now and now.value > old.value + PLAINLY_WRONG:
+            if old and now and now.value > old.value + policy.PLAINLY_WRONG:
                 yield Regression("update_lost", old.value, now.value)
             if new := sorted(set(self.head.fallbacks or ()) - set(self.base.fallbacks or ())):
                 yield Regression("fallbacks", 0, len(new), ", ".join(new))

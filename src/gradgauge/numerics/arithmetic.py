@@ -1,13 +1,20 @@
-"""Running trusted code in float64 throughout, and finding out which precision it works in."""
+"""The three ways to run a computation: as written, in float64, and in float64 with noise.
+
+`in_float64` makes every operation compute in float64, whatever dtype the code asks for. That gives
+the exact answer even for code that casts to float32 inside. With a `Rounding` it gives a noisy run.
+`Trace` watches a run as written, and finds out which precision the code works in.
+"""
 
 import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradgauge.core.torch_internals import (
     CPU_KEYS,
@@ -17,28 +24,27 @@ from gradgauge.core.torch_internals import (
     map_leaves,
     written_arguments,
 )
+from gradgauge.numerics.formats import FLOAT8_DTYPES, HALF_DTYPES, coarsest
+from gradgauge.numerics.noisy import Rounding, is_exact
 
-_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)  # The coarsest is last.
+_FLOATS = (torch.float64, torch.float32, *HALF_DTYPES, *FLOAT8_DTYPES)
 _WORK_PER_OPERATION = 2000
-# These move values or make constants, and round nothing unless they narrow the dtype.
-EXACT = (
-    "clone", "copy", "_to_copy", "_unsafe_view", "cat", "stack", "index", "gather", "embedding",
-    "constant_pad", "repeat", "flip", "roll", "where", "masked_fill", "neg", "new_", "zero",
-    "ones", "empty", "full", "fill", "slice_", "select_", "lift_fresh", "to.",
-)  # fmt: skip
 
 
 class Float64(TorchDispatchMode):
-    """Every operation computes in float64, whatever dtype the code asks for."""
+    """Every operation computes in float64, whatever dtype the code asks for.
 
-    def __init__(self, random_dtypes: Iterable[torch.dtype] = (), noise: float = 0.0) -> None:
-        """Random numbers depend on their dtype, so they are drawn in those of another run.
+    Args:
+        random_dtypes: The dtype of each random draw in a run as written. Random numbers depend on
+            their dtype, so they are drawn in these.
+        rounding: The errors of a noisy run.
+    """
 
-        Each operation's result is off by a share of up to `noise`, as in Monte Carlo arithmetic.
-        """
+    def __init__(
+        self, random_dtypes: Iterable[torch.dtype] = (), rounding: Rounding | None = None
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._random_dtypes, self.work = iter(random_dtypes), 0
-        self._noise, self._generator = noise, torch.Generator().manual_seed(0)
+        self._random_dtypes, self._rounding, self.work = iter(random_dtypes), rounding, 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -52,15 +58,41 @@ class Float64(TorchDispatchMode):
         if func.namespace not in ("aten", "prims"):
             with self:  # The casts inside a custom operation count too.
                 return _run_in(torch.float64, func, args, kwargs, redispatch=True)
+        if func is torch.ops.aten._scaled_mm.default:
+            with self:
+                return _scaled_product(*args, **kwargs)
         dtype = next(self._random_dtypes, torch.float64) if _is_random(func) else torch.float64
-        result = _run_in(dtype, func, args, kwargs)
+        run = partial(_run_in, dtype, func)
+        if self._rounding is None:
+            result = run(args, kwargs)
+        else:
+            result = self._rounding.operate(func, args, kwargs, run, self)
         sizes = (x.numel() for x in leaves(result) if isinstance(x, Tensor))
         self.work += _WORK_PER_OPERATION + sum(sizes)
-        if self._noise and not func.__name__.startswith(EXACT):
-            for x in (x for x in leaves(result) if _is_float(x) and x.layout == torch.strided):
-                shares = torch.empty(x.shape).uniform_(-1, 1, generator=self._generator)
-                x.mul_(1 + self._noise * shares)
         return result
+
+
+def _scaled_product(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    *_: Any,
+    **__: Any,
+) -> Tensor:
+    """torch's product of float8 matrices has no kernel for any other dtype."""
+    product = (a * _over_blocks(scale_a, a)) @ (b * _over_blocks(scale_b, b))
+    return product if bias is None else product + bias
+
+
+def _over_blocks(scale: Tensor, like: Tensor) -> Tensor:
+    """A scale is for the whole matrix, for each row or column, or for each block."""
+    for axis in range(2 * (scale.dim() == 2)):
+        if 1 < scale.shape[axis] < like.shape[axis]:
+            block = 1 << (-(-like.shape[axis] // scale.shape[axis]) - 1).bit_length()
+            scale = scale.repeat_interleave(block, axis).narrow(axis, 0, like.shape[axis])
+    return scale
 
 
 def uncompiled() -> AbstractContextManager[Any]:
@@ -79,8 +111,13 @@ def float64_by_default() -> Iterator[None]:
 
 
 @contextmanager
-def in_float64(random_dtypes: Iterable[torch.dtype] = (), noise: float = 0.0) -> Iterator[Float64]:
-    with float64_by_default(), Float64(random_dtypes, noise) as mode:
+def in_float64(
+    random_dtypes: Iterable[torch.dtype] = (), rounding: Rounding | None = None
+) -> Iterator[Float64]:
+    """Run the block in float64. `Float64` describes the arguments."""
+    # A fused attention would hide the roundings of its scores and weights.
+    attention = sdpa_kernel(SDPBackend.MATH) if rounding else nullcontext()
+    with float64_by_default(), attention, Float64(random_dtypes, rounding) as mode:
         yield mode
 
 
@@ -94,7 +131,8 @@ class Trace(TorchDispatchMode):
         self._coarsest: dict[int, tuple[torch.dtype, Tensor]] = {}  # The tensor pins its address.
 
     def precision(self, tensor: Tensor) -> torch.dtype:
-        return coarsest(tensor.dtype, self._behind(tensor))
+        """Return the coarsest dtype that was computed in on the way to this tensor."""
+        return coarsest(_worked_in(tensor.dtype), self._behind(tensor))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -103,11 +141,11 @@ class Trace(TorchDispatchMode):
         if _is_random(func):
             self.random_dtypes.append((given + made or [torch.empty(0)])[0].dtype)
         if func.__name__.startswith("_to_copy") and given and made:
-            self.upcasts |= made[0].itemsize > given[0].itemsize
+            self.upcasts |= made[0].itemsize > given[0].itemsize > 1
         inherited = coarsest(torch.float64, *map(self._behind, given))
         for tensor in () if func.is_view else made:
-            exact = func.__name__.startswith(EXACT) and all(x.dtype == tensor.dtype for x in given)
-            dtype = inherited if exact else coarsest(inherited, tensor.dtype)
+            exact = is_exact(func) and all(x.dtype == tensor.dtype for x in given)
+            dtype = inherited if exact else coarsest(inherited, _worked_in(tensor.dtype))
             if dtype != torch.float64 and tensor.layout == torch.strided:
                 self._coarsest[tensor.untyped_storage().data_ptr()] = dtype, tensor
         return result
@@ -119,8 +157,9 @@ class Trace(TorchDispatchMode):
         )
 
 
-def coarsest(*dtypes: torch.dtype) -> torch.dtype:
-    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+def _worked_in(dtype: torch.dtype) -> torch.dtype:
+    """Values are only stored in float8. Noisy runs round at each cast to it."""
+    return torch.float32 if dtype in FLOAT8_DTYPES else dtype
 
 
 def _run_in(dtype: torch.dtype, func: Any, args: Any, kwargs: Any, redispatch: bool = False) -> Any:

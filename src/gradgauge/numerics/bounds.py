@@ -1,8 +1,4 @@
-"""How much error is allowed.
-
-There are four kinds of limit: on each element, on the norm, relative to a baseline's error, and
-relative to the oracle's sensitivity. `largest` combines any of them.
-"""
+"""Bounds that a routine's author declares. Where there is one, it replaces the measured noise."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -10,10 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from gradgauge.numerics import policy
 from gradgauge.numerics.checks import WORST, Check, Limit
-
-HALF_DTYPES = (torch.float16, torch.bfloat16)
-TIMES_THE_BASELINE = 4
+from gradgauge.numerics.formats import precision, unit_roundoff
 
 
 @dataclass(frozen=True)
@@ -83,13 +78,18 @@ def relative_to_baseline(check: Check, baseline: Check, name: str, *, excuse: bo
             remark = f"{check.remark}, and the variant {name!r} is not finite there either"
             check = replace(check.finite_part, remark=remark, optional=check.optional)
         baseline = baseline.finite_part
-    room = TIMES_THE_BASELINE * baseline.bound_used
+    if check.limit and check.limit.kind == "noise":  # The noise includes the trusted code's error.
+        return check
+    room = policy.TIMES_THE_BASELINE * baseline.bound_used
     mine, theirs = check.limit, baseline.limit
     if mine and theirs and mine.kind != "element" and mine.value:  # They may differ in kind.
         room *= theirs.value / mine.value
     if room <= 1 or WORST in (check.bound_used, baseline.bound_used):
         return check
-    origin, wrong = f"{TIMES_THE_BASELINE} times the error of {name!r}", check.wrong_answer_used
+    origin, wrong = (
+        f"{policy.TIMES_THE_BASELINE} times the error of {name!r}",
+        check.wrong_answer_used,
+    )
     widened = replace(
         check,
         bound_used=check.bound_used / room,
@@ -97,21 +97,3 @@ def relative_to_baseline(check: Check, baseline: Check, name: str, *, excuse: bo
         limit=check.limit and Limit("baseline", check.limit.value * room, origin),
     )
     return largest([widened, check])
-
-
-def compute_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
-
-
-def precision(dtype: torch.dtype) -> float:
-    """What a bound stated for float32 is multiplied by."""
-    return torch.finfo(compute_dtype(dtype)).eps / torch.finfo(torch.float32).eps
-
-
-def unit_roundoff(dtype: torch.dtype) -> float:
-    return torch.finfo(dtype).eps / 2
-
-
-def rounding(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """The most that rounding each value to `dtype` can move it."""
-    return values.abs().clamp_min_(torch.finfo(dtype).tiny).mul_(unit_roundoff(dtype))

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from gradgauge.core.torch_internals import TorchDispatchMode
-from gradgauge.numerics.arithmetic import EXACT
-from gradgauge.numerics.bounds import HALF_DTYPES
+from gradgauge.numerics.formats import HALF_DTYPES
+from gradgauge.numerics.noisy import is_exact
 
 # An element of these is a sum, and has the error of its terms however small it is itself.
 _PRODUCTS = ("mm", "bmm", "mv", "addmm", "addmv", "baddbmm", "linalg_", "_linalg_", "_fft")
@@ -76,5 +76,4 @@ def _pool() -> Tensor:
 @cache
 def _kind(func: Any) -> tuple[bool, bool]:
     name = func.__name__
-    exact = func.is_view or name.startswith((*EXACT, "_assert", "_foreach_copy", "_local"))
-    return func.namespace == "aten" and not exact, name.startswith(_PRODUCTS)
+    return func.namespace == "aten" and not is_exact(func), name.startswith(_PRODUCTS)

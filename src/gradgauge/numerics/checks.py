@@ -5,11 +5,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
 
+from gradgauge.numerics import policy
+
 # Stands for a NaN or infinite error. Strict JSON has neither; asv skips NaN and hangs on infinity.
 WORST = 1e30
-# A result that is off by this share is wrong in any dtype. A check must be able to tell.
-PLAINLY_WRONG = 0.25
-TOO_WIDE = f"the tolerance is so wide that a result {PLAINLY_WRONG:.0%} off would pass"
+TOO_WIDE = f"the tolerance is so wide that a result {policy.PLAINLY_WRONG:.0%} off would pass"
+
+# The kinds of error that a failed result can have. Reports group the cases that share one.
+Cause = Literal[
+    "gain", "offset", "drift", "elements", "underflow", "narrow dtype", "narrow accumulator",
+    "scattered", "not finite", "shape",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -19,7 +25,7 @@ class Limit:
     >>> recall = Limit("element", 0.02, "the shortfall allowed against the exact filter")
     """
 
-    kind: Literal["element", "norm", "baseline", "sensitivity", "statistical"]
+    kind: Literal["element", "norm", "baseline", "sensitivity", "statistical", "noise"]
     value: float
     origin: str
 
@@ -50,6 +56,11 @@ class Check:
         figures: Further numbers, under names of your choice. They are stored with the check.
             `update_lost` and `update_bias` also become the case's metrics of those names.
         msprobe_grade: In an audit, the level that msprobe would give the result.
+        cause: The kind of error that a failed result has.
+        diagnosis: The same in words, with its size, such as "a gain of 1.005".
+        place: The index of the worst element.
+        smallest_gain: After a pass, the smallest relative gain that would have failed.
+        smallest_element: The same, for the relative error of one element of typical size.
 
     >>> Check("recall", 2.0, "is 0.90, should be 0.94").status
     'failed'
@@ -76,9 +87,15 @@ class Check:
     independent: bool = False
     figures: Mapping[str, float] | None = None
     msprobe_grade: str | None = None
+    cause: Cause | None = None
+    diagnosis: str | None = None
+    place: Sequence[int] | None = None
+    smallest_gain: float | None = None
+    smallest_element: float | None = None
 
     def __post_init__(self) -> None:
-        for name in ("bound_used", "error", "largest_error", "ulps", "wrong_answer_used"):
+        numbers = ("bound_used", "error", "largest_error", "ulps", "wrong_answer_used")
+        for name in (*numbers, "smallest_gain", "smallest_element"):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, capped(value))
         if self.msprobe is not None:
@@ -128,7 +145,8 @@ class Check:
         if self.status == "unchecked":
             return f"{self.quantity}: {self.why_unchecked}"
         excess = f" ({self.bound_used:.3g}x the bound)" if self.bound_used < WORST else ""
-        return f"{self.quantity}: {self.detail}{excess}"
+        found = f"{self.diagnosis}; {self.detail}" if self.diagnosis else self.detail
+        return f"{self.quantity}: {found}{excess}"
 
 
 def capped(value: float) -> float:

@@ -3,28 +3,21 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradgauge.core.tensors import finite_l2, in_blocks, l2, ratio
-from gradgauge.numerics.bounds import (
-    HALF_DTYPES,
-    Bound,
-    NotFinite,
-    by_norm,
-    largest,
-    precision,
-    rounding,
-    unit_roundoff,
-)
-from gradgauge.numerics.checks import PLAINLY_WRONG, WORST, Check, Limit
+from gradgauge.numerics import policy
+from gradgauge.numerics.bounds import Bound, NotFinite, by_norm, largest
+from gradgauge.numerics.checks import WORST, Check, Limit
+from gradgauge.numerics.formats import is_narrow, last_place, precision, rounding, unit_roundoff
 from gradgauge.numerics.msprobe import FIGURES, ErrorSums
 
 # Under a bound on the norm, smaller elements count their units in the last place as if this large.
 _SMALLEST_COUNTED = 1e-5
 _ZERO = torch.zeros((), dtype=torch.float64)
-_EXPONENT_BITS = 0x7FF << 52
 EMPTY = "the tensors are empty"
 
 
@@ -59,15 +52,14 @@ def grade(
     value: [1] is 4.5, should be 4 (2x the bound)
     """
     if got.shape != want.shape:
-        shapes = f"has shape {tuple(got.shape)}, should have {tuple(want.shape)}"
-        return Check(quantity, math.inf, shapes, error=math.inf)
+        return grade_exactly(quantity, got, want)
     got, want = got.detach().cpu(), want.detach()
     if got.is_complex() and want.is_complex():
         got, want = (torch.view_as_real(each.resolve_conj()) for each in (got, want))
     if not got.is_floating_point():
-        return _grade_integers(quantity, got, want)
+        return grade_exactly(quantity, got, want)
 
-    half, want = got.dtype in HALF_DTYPES, want.double()
+    half, want = is_narrow(got.dtype), want.double()
     slack = rounding(want, got.dtype) if half else _ZERO
     if bound.norm:
         size = finite_l2(want)
@@ -76,7 +68,7 @@ def grade(
 
     factor = precision(got.dtype)
     allowed = (bound.relative * want.abs()).clamp_min(bound.absolute * torch.as_tensor(scale))
-    errors = _Errors(elementwise=True, must_be_finite=must_be_finite)
+    errors = Errors(elementwise=True, must_be_finite=must_be_finite)
     errors.add(Piece("", got, want, allowed * factor + slack))
     origin = (
         f"the declared bound on each element (absolute {bound.absolute * factor:.3g}, relative "
@@ -109,13 +101,13 @@ def compare(
 
     The reported error is the whole of it, relative to `size`.
     """
-    errors = _Errors(elementwise=False, must_be_finite=must_be_finite)
+    errors = Errors(elementwise=False, must_be_finite=must_be_finite)
     for piece in pieces:
         errors.add(piece)
     return errors.check(quantity, limits, size or errors.slack)
 
 
-class _Errors:
+class Errors:
     """Sums over the blocks of a result, and over those of a plainly wrong one."""
 
     def __init__(self, *, elementwise: bool, must_be_finite: bool) -> None:
@@ -138,7 +130,7 @@ class _Errors:
             row += len(block[0]) if piece.got.dim() else 0
 
     def _add_block(self, block: Piece, row: int, smallest: float) -> None:
-        got, want, slack = block.got, block.want, block.slack
+        got, want, slack = block.got.double(), block.want, block.slack
         distance, magnitude = (want - got).abs_(), want.abs()
         signal = (want - block.start).abs_()
         error, room = l2(distance), l2(slack)
@@ -148,9 +140,9 @@ class _Errors:
             for each in (distance, magnitude, signal):
                 each.masked_fill_(left_out, 0)
             error, room = l2(distance), l2(slack)
-        self._zero_is_right = self._zero_is_right and not signal.to(got.dtype).any()
+        self._zero_is_right = self._zero_is_right and not signal.to(block.got.dtype).double().any()
 
-        wrong = signal.mul_(PLAINLY_WRONG)
+        wrong = signal.mul_(policy.PLAINLY_WRONG)
         if self._elementwise:
             beyond, wrong = ((each / slack).nan_to_num_(0, math.inf) for each in (distance, wrong))
             self._excess = max(self._excess, float(beyond.max()))
@@ -161,7 +153,7 @@ class _Errors:
             self._wrong = math.hypot(self._wrong, l2(wrong.sub_(slack).clamp_min_(0)))
         self._error = math.hypot(self._error, error)
         self.slack = math.hypot(self.slack, room)
-        self._sums.add(distance, magnitude, got.dtype, self._left_out - left_out_before)
+        self._sums.add(distance, magnitude, block.got.dtype, self._left_out - left_out_before)
 
         peaks = float(beyond.max()), float(distance.max())
         self._largest = max(self._largest, peaks[1])
@@ -170,18 +162,16 @@ class _Errors:
             self._worst, self._detail = peaks, _element(block, index, row)
             self.allowed_at_worst = float(slack[index])
         # Any error in a right value of 0 would be countless units, so the magnitude has a floor.
-        info = torch.finfo(got.dtype)
         magnitude = magnitude.maximum(slack) if self._elementwise else magnitude
-        bits = magnitude.clamp_min_(max(smallest, info.tiny)).view(torch.int64)
-        binade = bits.bitwise_and_(_EXPONENT_BITS).view(torch.float64)
-        self._ulps = max(self._ulps, float(distance.div_(binade).max()) / info.eps)
+        ulps = distance.div_(last_place(magnitude.clamp_min_(smallest), block.got.dtype))
+        self._ulps = max(self._ulps, float(ulps.max()))
 
     def _set_aside(self, block: Piece, row: int) -> Tensor:
         """Notes the faults among the elements that are not finite on both sides."""
-        got, want = block.got, block.want
+        got, want = block.got.double(), block.want
         left_out = ~(got.isfinite() & want.isfinite())
         # A right value beyond the dtype's range rounds to infinity.
-        faults = left_out & ~want.isnan() & (got != want.to(got.dtype))
+        faults = left_out & ~want.isnan() & (got != want.to(block.got.dtype).double())
         if self._must_be_finite:
             faults = ~got.isfinite()
         self._left_out += int(left_out.sum())
@@ -193,9 +183,25 @@ class _Errors:
         return left_out
 
     def check(self, quantity: str, limits: list[Limit], size: float) -> Check:
-        if self._elements > self._left_out:
-            finite = largest(self._under(quantity, limit, size) for limit in limits)
-        else:
+        """Return the verdict under the largest of these limits."""
+        return self._concluded(largest(self._under(quantity, limit, size) for limit in limits))
+
+    def verdict(self, quantity: str, size: float, **found: Any) -> Check:
+        """Return a `Check` with the caller's verdict on the finite elements, and these figures."""
+        return self._concluded(Check(quantity, **self._figures(size), **found))
+
+    def _figures(self, size: float) -> dict[str, Any]:
+        return {
+            "error": ratio(self._error, size),
+            "noise_floor": self._floor,
+            "largest_error": self._largest,
+            "ulps": self._ulps,
+            "msprobe": self._sums.figures(self._elements),
+        }
+
+    def _concluded(self, finite: Check) -> Check:
+        quantity = finite.quantity
+        if self._elements == self._left_out:
             reason = "the oracle gives no finite value" if self._elements else EMPTY
             finite = Check.unchecked(quantity, "no value is finite" if self._faults else reason)
         if not self._faults:
@@ -207,7 +213,7 @@ class _Errors:
         return NotFinite(
             quantity, WORST, self._first_fault, WORST, self._floor, WORST, WORST, [WORST] * FIGURES,
             remark=" and ".join(kinds) or "the right value is infinite",
-            finite_part=finite, places=self._faults,
+            cause="not finite", finite_part=finite, places=self._faults,
         )  # fmt: skip
 
     def _under(self, quantity: str, limit: Limit, size: float) -> Check:
@@ -215,10 +221,13 @@ class _Errors:
         # Where the right answer is zero, no share of it is wrong, but 1 is.
         wrong = ratio(1, limit.value) if self._zero_is_right else ratio(self._wrong, unit)
         return Check(
-            quantity, ratio(self._excess, unit), self._detail, ratio(self._error, size),
-            self._floor, self._largest, self._ulps, self._sums.figures(self._elements),
-            limit=replace(limit, value=min(limit.value, WORST)), wrong_answer_used=wrong,
-        )  # fmt: skip
+            quantity,
+            ratio(self._excess, unit),
+            self._detail,
+            **self._figures(size),
+            limit=replace(limit, value=min(limit.value, WORST)),
+            wrong_answer_used=wrong,
+        )
 
 
 def _largest_finite(values: Tensor) -> float:
@@ -240,7 +249,16 @@ def _element(block: Piece, index: tuple[int, ...], row: int) -> str:
     return f"{place} is {got:.{digits}g}, should be {right}".lstrip()
 
 
-def _grade_integers(quantity: str, got: Tensor, want: Tensor) -> Check:
+def element_at(got: Tensor, want: Tensor, index: tuple[int, ...]) -> str:
+    """Return words such as "[2, 5] is 1.5, should be 1.25"."""
+    return _element(Piece("", got, want, _ZERO), index, 0)
+
+
+def grade_exactly(quantity: str, got: Tensor, want: Tensor) -> Check:
+    """Compare what no rounding can change: the shape, and the values if they are integers."""
+    if got.shape != want.shape:
+        shapes = f"has shape {tuple(got.shape)}, should have {tuple(want.shape)}"
+        return Check(quantity, math.inf, shapes, error=math.inf, cause="shape")
     if not got.numel():
         return Check.unchecked(quantity, EMPTY)
     wrong, limit = got != want, Limit("element", 0.0, "the rule that integers must be equal")

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gradgauge.core.tensors import l2, magnitudes, masked_places, signed_noise
+from gradgauge.numerics import policy
 from gradgauge.numerics.bounds import by_norm
 from gradgauge.numerics.checks import Check
 from gradgauge.numerics.comparison import Piece, compare
@@ -34,9 +35,9 @@ class _Scales(NamedTuple):
     roundoff: float
 
 
-_IN_FLOAT64 = _Scales(2.0**-12, 2.0**-28, 1e-4, 2.0**-53)
+_IN_FLOAT64 = _Scales(2.0**-12, 2.0**-28, policy.DERIVATIVE_SHARE, 2.0**-53)
 # For a forward pass that leaves torch, and computes in float32 there.
-_IN_FLOAT32 = _Scales(2.0**-5, 2.0**-9, 1e-2, 2.0**-24)
+_IN_FLOAT32 = _Scales(2.0**-5, 2.0**-9, policy.DERIVATIVE_SHARE_IN_FLOAT32, 2.0**-24)
 
 
 class Differences:

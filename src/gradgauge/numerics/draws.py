@@ -7,10 +7,8 @@ import torch
 from scipy import special
 from torch import Tensor
 
-from gradgauge.numerics.checks import PLAINLY_WRONG, Check, Limit
-
-# For each test. A thousand of them raise a false alarm in one run out of ten thousand.
-FALSE_ALARM_RATE = 1e-7
+from gradgauge.numerics import policy
+from gradgauge.numerics.checks import Check, Limit
 
 
 def grade_draws(draws: Tensor, probabilities: Tensor) -> list[Check]:
@@ -47,11 +45,11 @@ def _uniformity(quantity: str, draws: Tensor, probabilities: Tensor) -> Check:
     places = probabilities.cumsum(1).gather(1, draws) - jitter * probabilities.gather(1, draws)
     gaps = np.sort(places.numpy(), axis=None) - np.arange(draws.numel()) / draws.numel()
     distance = float(max(gaps.max(), 1 / draws.numel() - gaps.min()))
-    limit = float(special.kolmogi(FALSE_ALARM_RATE)) / math.sqrt(draws.numel())
+    limit = float(special.kolmogi(policy.FALSE_ALARM_RATE)) / math.sqrt(draws.numel())
     detail = (
         f"the CDF of {draws.numel():,} draws is off by {distance:.3g}; chance allows {limit:.3g}"
     )
-    origin = f"a Kolmogorov-Smirnov test with a false-alarm rate of {FALSE_ALARM_RATE:g}"
+    origin = f"a Kolmogorov-Smirnov test with a false-alarm rate of {policy.FALSE_ALARM_RATE:g}"
     return Check(
         quantity,
         distance / limit,
@@ -59,7 +57,7 @@ def _uniformity(quantity: str, draws: Tensor, probabilities: Tensor) -> Check:
         error=distance,
         noise_floor=limit,
         limit=Limit("statistical", limit, origin),
-        wrong_answer_used=PLAINLY_WRONG / limit,
+        wrong_answer_used=policy.PLAINLY_WRONG / limit,
     )
 
 
@@ -74,4 +72,6 @@ def _class_counts(draws: Tensor, probabilities: Tensor) -> Check:
     surprise = -math.log(max(tails[worst], 1e-300))
     expected = total * shares[worst]
     detail = f"class {worst} was drawn {counts[worst]} times, should be about {expected:.4g}"
-    return Check("class counts", surprise / -math.log(FALSE_ALARM_RATE / (2 * len(shares))), detail)
+    return Check(
+        "class counts", surprise / -math.log(policy.FALSE_ALARM_RATE / (2 * len(shares))), detail
+    )

@@ -1,8 +1,10 @@
 """What failed and what was not checked, worded for the terminal, the page and pytest alike."""
 
+import math
 import shlex
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,17 @@ _REAL_VALUES = (
     "its saved case holds real values, such as activations, weights or token ids. Only you can "
     "read it. Do not attach it to a public report"
 )
-_OF_THE_CHECK = ["case_id", "quantity", "remark", "limit", "limit_origin", "cause"]
+_LOCAL = ("elements", "underflow")  # The causes that concern only some of the elements.
+_OF_THE_CHECK = [
+    "case_id",
+    "quantity",
+    "remark",
+    "limit",
+    "limit_origin",
+    "finding",
+    "cause",
+    "hint",
+]
 
 
 @dataclass(frozen=True)
@@ -42,8 +54,7 @@ class Finding:
     def details(self) -> Iterator[str]:
         case = self.example
         yield case.reason
-        if case.remark:
-            yield case.remark
+        yield from filter(None, (case.remark, case.hint))
         if case.phase:
             yield site(case)
             yield f"inputs: {case.shapes or 'none'}"
@@ -85,22 +96,65 @@ def site(case: Any) -> str:
 
 
 def findings(tables: Tables, cases: pd.DataFrame, *, known: bool = False) -> list[Finding]:
-    """Those of `cases` that failed or broke, merged where only dtype and workload differ."""
-    causes = tables.checks[tables.checks.cause != ""][[*_OF_THE_CHECK, "bound_used"]]
+    """Group the failed and broken `cases` by their cause, and lead each group with its simplest."""
+    causes = tables.checks[tables.checks.finding != ""][[*_OF_THE_CHECK, "bound_used"]]
     cases = cases[cases.status.isin(["failed", "error"]) & ((cases.known == "") | known)]
     cases = cases.drop(columns="bound_used").merge(causes, how="left", on="case_id")
-    cases = cases.assign(reason=cases.cause.fillna(cases.reason))
-    cases = cases.fillna({"bound_used": WORST, "remark": "", "limit_origin": ""})
+    cases = cases.assign(reason=cases.finding.fillna(cases.reason))
+    texts = dict.fromkeys(("remark", "limit_origin", "cause", "hint"), "")
+    cases = cases.fillna({"bound_used": WORST, **texts})
     # A failed check by its quantity, an exception by its class and place, a crash by its reason.
     raised = (cases.exception + cases.location).where(cases.exception != "", cases.reason)
-    cause = [cases.quantity.fillna(raised), cases.bound_used < WORST]
-    cases = cases.fillna({"quantity": ""})
-    return [
-        Finding(example, list(alike.dtype.unique()), list(alike.workload.unique()))
-        for _, alike in cases.groupby(["routine", "variant", "device", "phase", *cause], sort=False)
-        for usual in [alike[alike.dtype == alike.dtype.iloc[0]]]
-        for example in usual.nlargest(1, "bound_used").itertuples(index=False)
-    ]
+    cases = cases.assign(source=cases.quantity.fillna(raised), finite=cases.bound_used < WORST)
+    keys = ["routine", "variant", "device", "phase", "source", "finite"]
+    cases = cases.assign(order=cases.groupby(keys, sort=False).ngroup())
+    found = []
+    for _, alike in cases.fillna({"quantity": ""}).groupby("order"):
+        # On hard inputs one fault can look like several, so only a local cause is told apart.
+        ranked = _simplest_first(alike)
+        own = ranked.cause.isin(_LOCAL) != (ranked.cause.iloc[0] in _LOCAL)
+        for group in (ranked[~own], ranked[own]):
+            names = list(group.dtype.unique()), list(group.workload.unique())
+            found += [Finding(example, *names) for example in group.head(1).itertuples(index=False)]
+    return found
+
+
+def _simplest_first(cases: pd.DataFrame) -> pd.DataFrame:
+    """The user's own inputs come first, then ordinary ones, then the smallest.
+
+    In an audit, every call had real inputs, so the worst comes first.
+    """
+    if cases.phase.iloc[0]:
+        return cases.sort_values("bound_used", ascending=False, kind="stable")
+    ranks = pd.DataFrame(
+        {
+            "dtype": cases.dtype != cases.dtype.iloc[0],
+            "captured": cases.workload != "captured",
+            "ordinary": cases.workload != "ordinary",
+            "elements": cases.elements,
+        }
+    )
+    return cases.loc[ranks.sort_values(list(map(str, ranks)), kind="stable").index]
+
+
+def sharpness(tables: Tables) -> Iterator[str]:
+    """For each subject that passed, say which faults would have failed it."""
+    cases = tables.cases[tables.cases.role == "subject"]
+    checks = tables.checks.dropna(subset="smallest_gain").merge(cases, on="case_id")
+    failed = set(cases.routine[cases.status.isin(["failed", "error"])])
+    for (routine, dtype), own in checks.groupby(["routine", "dtype"], sort=False):
+        # A fault shows in whichever case sees it best, and may lie in any quantity.
+        best = own.groupby("quantity", sort=False)[["smallest_gain", "smallest_element"]].min()
+        for quantity, (gain, element) in best.iterrows() if routine not in failed else ():
+            faults = [f"a gain of {_percent(gain)}"]
+            faults += [f"one element {_percent(element)} off"] * bool(0 < element < 1)
+            yield f"{routine}, {dtype}, {quantity}: {' or '.join(faults)} would have failed"
+
+
+def _percent(share: float) -> str:
+    """Rounded up, so that the claim stays true."""
+    step = 10.0 ** (math.floor(math.log10(100 * share)) - 1)
+    return f"{Decimal(f'{math.ceil(100 * share / step) * step:.2g}'):f}%"
 
 
 def wrong_outright(tables: Tables, cases: pd.DataFrame) -> pd.DataFrame:

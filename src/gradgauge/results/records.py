@@ -47,6 +47,7 @@ class Result:
     fallbacks: list[str] | None = None
     flags: list[str] | None = None  # Those that brought the user's own code or inputs.
     inputs: dict[str, Any] | None = None  # Their `elements`, `options` and `checksum`.
+    hint: str | None = None  # A likely reason for a failure.
     known: str | None = None  # The project's reason, if it has listed this failure.
     # In a merged run or a cluster's, the index of the environment that measured it.
     shard: int | None = None

@@ -81,7 +81,8 @@ _TYPES |= dict.fromkeys(("threads", "elements", "step", "position", "calls"), "I
 _TYPES |= dict.fromkeys(("value", "low", "high", "noise_floor"), "float64")
 _CHECK_NUMBERS = ["bound_used", "error", "largest_error", "ulps", "first_not_finite", "limit"]
 _CHECK = ["case_id", "status", "why_unchecked", "decisive", "gross", "limit_kind", "limit_origin"]
-_CHECK += ["cause"]
+_CHECK += ["finding", "hint"]
+_CHECK_NUMBERS += ["smallest_gain", "smallest_element"]
 # A case that has no value for one of these still gets its row, so that it cannot go unseen.
 _ALWAYS_SHOWN = {"error": ("time", "peak_memory", "error"), "unchecked": ("error",)}
 _ALWAYS_SHOWN["failed"] = _ALWAYS_SHOWN["unchecked"]
@@ -211,7 +212,11 @@ def _check_row(check: Check, result: Result) -> dict[str, Any]:
         "why_unchecked": check.why_unchecked,
         "decisive": check.status != "ok" and check is result.decisive_check,
         "gross": check.gross,
-        "cause": str(check) if not check.passed and any(check is c for c in result.causes) else "",
+        "finding": str(check)
+        if not check.passed and any(check is c for c in result.causes)
+        else "",
+        "hint": result.hint or "",
+        "cause": check.cause or "",
         "remark": check.remark or "",
         "limit": value,
         "limit_kind": kind,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradgauge.cases import Setting, is_named
-from gradgauge.core.call import DTYPES, Call, Inputs, in_dtype, on_host
+from gradgauge.core.call import ALL_DTYPES, Call, Inputs, in_dtype, on_host
 from gradgauge.core.errors import Unavailable
 from gradgauge.core.tensors import all_finite, identical
 from gradgauge.declarations.routine import Routine
@@ -52,7 +52,7 @@ class Driver(ABC, Generic[RoutineT]):
     def __init__(self, routine: RoutineT, setting: Setting, seed: int) -> None:
         self.routine, self.workload, self.seed = routine, routine.workload(setting.workload), seed
         self.options = self.workload.options
-        self.dtype, self.device = DTYPES[setting.dtype], open_device(setting.device)
+        self.dtype, self.device = ALL_DTYPES[setting.dtype], open_device(setting.device)
         self.device.activate()
         self.device.require_dtype(self.dtype)
         self._baseline: list[Check] | None = None

@@ -1,11 +1,16 @@
 """Code to measure, and the code to hold it against."""
 
+import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
+
 from gradgauge.core.errors import UsageError, explain
+from gradgauge.core.torch_internals import leaves
 from gradgauge.declarations.variant import Variant
 
 Target = Callable[..., Any] | str
@@ -25,10 +30,10 @@ class Targets:
     options: Mapping[str, Any] = field(default_factory=dict)
     subject_options: Mapping[str, Any] = field(default_factory=dict)
     against_options: Mapping[str, Any] = field(default_factory=dict)
-    tolerance: float = TOLERANCE
+    tolerance: float | None = None
 
     def __post_init__(self) -> None:
-        if not 0 < self.tolerance < 1:
+        if self.tolerance is not None and not 0 < self.tolerance < 1:
             raise UsageError(
                 f"the tolerance is a share between 0 and 1, such as 0.01; got {self.tolerance}"
             )
@@ -53,7 +58,39 @@ class Targets:
             "bound_from": None if self.against is None else "against",
             "note": ROUNDING_ALONE if self.against is None else "",
             "oracle_is_subject": self.against is None,
+            "hint": self.differing_defaults,
         }
+
+    def differing_defaults(self, named: Collection[str] = (), positional: int = 0) -> str:
+        """Say which settings the two sides take differently, apart from the given arguments."""
+        given = {*named, *self.options}
+        mine, theirs = (
+            _settings(each.resolved(), positional) | dict(each.options)
+            for each in (self.variants()[0], self.variants()[-1])
+        )
+        differing = [
+            f"{name} is {value!r} in the subject and {theirs[name]!r} in the trusted code"
+            for name, value in mine.items()
+            if name not in given and theirs.get(name, value) != value
+        ]
+        return f"The defaults differ: {'; '.join(differing)}." if differing else ""
+
+
+def _settings(target: Any, positional: int) -> dict[str, Any]:
+    """Return the plain defaults of a signature, and the plain attributes of a module."""
+    found = dict(vars(target)) if isinstance(target, nn.Module) else {}
+    with suppress(TypeError, ValueError):  # Built-in functions have no signature.
+        signature = inspect.signature(target.forward if isinstance(target, nn.Module) else target)
+        found |= {each.name: each.default for each in [*signature.parameters.values()][positional:]}
+    return {
+        name: x
+        for name, x in found.items()
+        if name[0] != "_" and all(map(_is_plain, leaves(x) or [{}]))
+    }
+
+
+def _is_plain(value: object) -> bool:
+    return value is None or isinstance(value, bool | int | float | str)
 
 
 def label(target: Target) -> str:

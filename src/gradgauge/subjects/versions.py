@@ -12,10 +12,11 @@ from gradgauge.core.tensors import finite_l2, raw_bytes
 from gradgauge.declarations.routine import Routine
 from gradgauge.declarations.variant import Variant
 from gradgauge.numerics.arithmetic import uncompiled
-from gradgauge.numerics.bounds import by_norm, unit_roundoff
+from gradgauge.numerics.bounds import by_norm
 from gradgauge.numerics.chance import Noise
 from gradgauge.numerics.checks import WORST, Check, Limit, worst
 from gradgauge.numerics.comparison import Piece, compare
+from gradgauge.numerics.formats import unit_roundoff
 from gradgauge.subjects.driver import Driver, Outputs
 
 _TIMES, _ROUNDINGS, _NOISY_RUNS = 4, 4, 4

@@ -11,7 +11,7 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 
-from gradgauge.core.call import DTYPES
+from gradgauge.core.call import ALL_DTYPES
 from gradgauge.metrics import figures
 from gradgauge.numerics.checks import WORST
 from gradgauge.reports.ratios import Ratio
@@ -46,7 +46,11 @@ def error_maps(cases: pd.DataFrame) -> Iterator[tuple[Any, list[str], dict[str, 
         )
         for case in ranked.to_dict("records"):
             rows[case["workload"]].setdefault(case["dtype"], case)
-        yield next(own.itertuples()), [dtype for dtype in DTYPES if dtype in set(own.dtype)], rows
+        yield (
+            next(own.itertuples()),
+            [dtype for dtype in ALL_DTYPES if dtype in set(own.dtype)],
+            rows,
+        )
 
 
 def shade(share: float) -> str:

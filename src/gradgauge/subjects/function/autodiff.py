@@ -11,8 +11,8 @@ from torch import Tensor
 
 from gradgauge.core.call import Call, named_leaves
 from gradgauge.core.layouts import lay_out
-from gradgauge.core.tensors import all_finite, identical
-from gradgauge.core.torch_internals import map_tensors
+from gradgauge.core.tensors import all_finite, computable, identical
+from gradgauge.core.torch_internals import map_tensors, without_modes
 from gradgauge.declarations.workload import Calling
 
 # How torch and authors say that there is no double backward. Any other error there is a fault.
@@ -66,6 +66,7 @@ class Differentiator:
         marked = {name: x.requires_grad_(name in differentiated) for name, x in tensors}
         self.leaves = {name: x for name, x in marked.items() if name in differentiated}
         self.upstream: dict[str, Tensor] = {}  # For each result. Missing ones are made when needed.
+        self.perturb: Callable[[Tensor], Tensor] = lambda x: x  # A noisy run moves them too.
 
     def forward(self) -> Outcome:
         mutated: dict[str, Tensor] = {}
@@ -92,8 +93,9 @@ class Differentiator:
             raise RuntimeError(
                 f"{only or 'the result'} does not require grad, although an input does"
             )
-        for name in outputs.keys() - self.upstream.keys():
-            self.upstream[name] = self._upstream_for(outputs[name], name)
+        for name in (name for name in outputs if name not in self.upstream):
+            with without_modes():  # Making it is no part of the computation.
+                self.upstream[name] = self.perturb(self._upstream_for(outputs[name], name))
         gradients = torch.autograd.grad(
             list(outputs.values()),
             list(self.leaves.values()),
@@ -117,7 +119,10 @@ class Differentiator:
     def hessian_product(self) -> dict[str, Tensor] | None:
         """Along a seeded direction. It is None if the gradients have no graph."""
         gradients = self.run(create_graph=True).gradients.values()
-        along: Any = sum((each * self._weights(each)).sum() for each in gradients)
+        with without_modes():
+            directions = [self._weights(each).to(each.device) for each in gradients]
+        pairs = zip(gradients, directions, strict=True)
+        along: Any = sum((computable(x) * computable(way.to(x.dtype))).sum() for x, way in pairs)
         if not along.requires_grad:
             return None
         products = torch.autograd.grad(along, list(self.leaves.values()), materialize_grads=True)
@@ -139,16 +144,17 @@ class Differentiator:
         elif calling.upstream == "sparse" and weights.dim():
             weights = weights * (weights.abs() > 0.75)
             weights[: len(weights) // 4] = 0
-        return lay_out(weights * calling.loss_scale, calling.upstream_layout)
+        scaled = (weights * calling.loss_scale).to(like.dtype).to(like.device)
+        return lay_out(scaled, calling.upstream_layout)
 
     def _weights(self, like: Tensor, name: str = "value") -> Tensor:
         """An upstream gradient. Ones would hide a backward pass that ignores or mixes it."""
         offset = zlib.crc32(name.removeprefix("value").encode())
         generator = torch.Generator().manual_seed(self._seed + 1 + offset)
-        # Sixteenths from 1/2 to 1 are exact in every dtype. A lone weight must not be 1.
-        sizes = torch.randint(8, 17 if like.numel() > 1 else 15, like.shape, generator=generator)
+        # Eighths from 1/2 to 1 are exact in every dtype. A lone weight must not be 1.
+        sizes = torch.randint(4, 9 if like.numel() > 1 else 8, like.shape, generator=generator)
         signs = torch.randint(2, like.shape, generator=generator) * 2 - 1
-        return (sizes * signs / 16).to(like.dtype).to(like.device)
+        return (sizes * signs).float() / 8
 
 
 def has_custom_backward(results: Iterable[Tensor]) -> bool:
@@ -173,7 +179,8 @@ def refuses_second_derivatives(error: Exception) -> bool:
 def is_in_the_domain(call: Call, results: dict[str, Any]) -> bool:
     """A result may be infinite only where it hands on an infinite input, such as a mask."""
     for x in (x for x in results.values() if isinstance(x, Tensor) and not all_finite([x])):
-        masks = (each.isinf() for each in call.tensors().values() if each.shape == x.shape)
+        alike = (each for each in call.tensors().values() if each.shape == x.shape)
+        masks = (computable(each).isinf() for each in alike)
         if x.isnan().any() or not any((mask | x.isfinite()).all() for mask in masks):
             return False
     return True
@@ -185,8 +192,9 @@ def other_values(call: Call) -> Call:
     def other(x: Tensor) -> Tensor:
         if not x.is_floating_point():
             return x
-        rolled = x.detach().roll(1, 0) if x.dim() else x.detach()
-        return (0.75 * rolled).requires_grad_(x.requires_grad)
+        values = computable(x.detach())
+        rolled = values.roll(1, 0) if x.dim() else values
+        return (0.75 * rolled).to(x.dtype).requires_grad_(x.requires_grad)
 
     return call.with_tensors(map(other, call.tensors().values()))
 

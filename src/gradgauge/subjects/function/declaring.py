@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor, nn
 
-from gradgauge.core.call import DTYPES, Call, Inputs, narrowest_dtype
+from gradgauge.core.call import ALL_DTYPES, DTYPES, Call, Inputs, narrowest_dtype
 from gradgauge.core.errors import UsageError, explain
 from gradgauge.core.tensor_files import listing
 from gradgauge.core.tensors import identical
@@ -19,18 +19,12 @@ from gradgauge.declarations.routine import FromExample, FunctionRoutine
 from gradgauge.declarations.variant import Variant, module_state
 from gradgauge.declarations.workload import Calling, Workload
 from gradgauge.numerics.arithmetic import in_float64
-from gradgauge.numerics.bounds import Bound
 from gradgauge.subjects.function import modules, variations
 from gradgauge.subjects.function.autodiff import Differentiator, is_in_the_domain
 from gradgauge.subjects.function.example import Axes, Example
 from gradgauge.subjects.function.signatures import positional_names, variants_for
 from gradgauge.subjects.function.variations import Deriver, Variation
 from gradgauge.subjects.targets import Targets, label, load_or_refuse
-
-# Of the tested dtype. Without a peer to show what is usual, there must be room for it.
-_ROUNDINGS_WITH_PEER, _ROUNDINGS_ALONE = 2, 16
-# A wrong second derivative lacks whole terms, and a right one is a long chain of roundings.
-_SECOND_DERIVATIVE_BOUND = Bound(norm=1e-4, unit_roundoffs=32)
 
 
 class Usage(TypedDict, total=False):
@@ -41,6 +35,7 @@ class Usage(TypedDict, total=False):
     trusted_order: Sequence[str]  # Where the trusted function has the same names in another order.
     shared: Mapping[str, str]  # The tensors that both modules get, with the trusted one's names.
     missing: Sequence[str]  # The parameters that only the trusted module has.
+    differing: Sequence[str]  # The constant buffers whose values differ between the modules.
     dtype: str
     uniform: bool  # Whether every float is cast to that dtype.
     gradients: Sequence[str]
@@ -50,6 +45,7 @@ class Usage(TypedDict, total=False):
     axes: Sequence[Axes]
     searched: Sequence[str]
     variations: Sequence[Variation]
+    many_rows: Variation | None
     notes: Sequence[str]
 
 
@@ -76,12 +72,20 @@ class _Function:
             usage.get("shared", {}),
         )
 
+    def series_definition(self) -> object:
+        """Return what the versions of stored series are made from. A change starts them anew."""
+        usage = {key: value for key, value in self.usage.items() if key != "many_rows"}
+        targets = vars(self.targets) | {"tolerance": self.targets.tolerance or 1e-5}
+        return {"targets": targets, "inputs": self.inputs, "usage": usage}
+
     def call(self) -> Call:
         order = self.usage["order"]
         state = modules.state_of(self.variants) if "shared" in self.usage else {}
         kwargs = {name: value for name, value in self.inputs.items() if name not in order}
         call = Call({name: self.inputs[name] for name in order}, kwargs, state)
-        call = call.to("cpu", DTYPES[self.usage["dtype"]] if self.usage.get("uniform") else None)
+        call = call.to(
+            "cpu", ALL_DTYPES[self.usage["dtype"]] if self.usage.get("uniform") else None
+        )
         for path, tensor in call.tensors().items() if "gradients" in self.usage else ():
             tensor.requires_grad_(path in self.usage["gradients"])
         return call
@@ -109,12 +113,17 @@ def examine_function(targets: Targets, inputs: Inputs) -> Usage:
         subject, trusted, label(targets.target), inputs, function.options
     )
     if isinstance(subject, nn.Module) and isinstance(trusted, nn.Module):
-        notes += _share_state(function, subject, trusted)
+        _share_state(function, subject, trusted)
     elif isinstance(subject, nn.Module) and module_state(subject):
         notes.append("The trusted code is no module, so parameters and buffers are not checked.")
     call = function.call()
     usage["dtype"] = narrowest_dtype(call.tensors())
-    if not _runs(function, call) and _runs(function, call.to("cpu", DTYPES[usage["dtype"]])):
+    castable = usage["dtype"] in DTYPES
+    if (
+        castable
+        and not _runs(function, call)
+        and _runs(function, call.to("cpu", ALL_DTYPES[usage["dtype"]]))
+    ):
         usage["uniform"] = True
         notes.append(f"The trusted code refuses mixed dtypes, so all are cast to {usage['dtype']}.")
     _find_side_effects(function, call := function.call())
@@ -132,9 +141,10 @@ def examine_function(targets: Targets, inputs: Inputs) -> Usage:
     example = function.example
     deriver = Deriver(example, partial(_attempt, function))
     free = dict.fromkeys([*example.varied, *usage["gradients"]])
-    constants = [p for p, x in floats.items() if p not in given and p not in call.state and x.any()]
+    constants = [p for p, x in floats.items() if p not in given and p not in call.state]
     usage["perturbed"] = [path for path in free if path not in example.masks] + constants
     usage["variations"] = deriver.variations(random=usage["random"], in_place=usage["in_place"])
+    usage["many_rows"] = deriver.many_rows()
     return usage | {"axes": deriver.axes, "searched": example.varied, "notes": notes}
 
 
@@ -144,7 +154,7 @@ def declare_function(targets: Targets, usage: Usage, inputs: Inputs) -> Function
         "captured",
         partial(_captured, function),
         function.options,
-        tuple(dict.fromkeys([dtype, *DTYPES])),
+        tuple(dict.fromkeys([dtype, *ALL_DTYPES])),
     )
     derived = [
         Workload(
@@ -155,7 +165,7 @@ def declare_function(targets: Targets, usage: Usage, inputs: Inputs) -> Function
             generated=True,
             calling=Calling(**each.get("calling", {})),
         )
-        for each in usage["variations"]
+        for each in filter(None, (*usage["variations"], usage["many_rows"]))
         if variations.dtypes_of(each, dtype)
     ]
     searched = HardInputs(
@@ -165,13 +175,10 @@ def declare_function(targets: Targets, usage: Usage, inputs: Inputs) -> Function
     ordinary = next((each.make for each in derived if each.name == "ordinary"), captured.make)
     declaration = targets.declaration(function.variants)
     declaration["note"] = " ".join([declaration["note"], *usage["notes"]]).strip()
-    roundings = _ROUNDINGS_ALONE if targets.against is None else _ROUNDINGS_WITH_PEER
+    declaration["hint"] = partial(_hint, function)
     return FunctionRoutine(
         **declaration,
-        bound=Bound(norm=targets.tolerance, unit_roundoffs=roundings),
-        second_derivative_bound=replace(
-            _SECOND_DERIVATIVE_BOUND, norm=max(_SECOND_DERIVATIVE_BOUND.norm, targets.tolerance)
-        ),
+        bound=None,
         gradients=tuple(usage["gradients"]),
         in_place=tuple(usage["in_place"]),
         usual_dtypes=(dtype,),
@@ -183,6 +190,7 @@ def declare_function(targets: Targets, usage: Usage, inputs: Inputs) -> Function
             usage["perturbed"],
             usage["random"],
             usage.get("missing", ()),
+            targets.tolerance,
         ),
     )
 
@@ -218,19 +226,24 @@ def _rebuilt(function: _Function, tensors: Inputs) -> Call:
     return function.example.rebuilt(tensors)
 
 
-def _share_state(function: _Function, subject: nn.Module, trusted: nn.Module) -> list[str]:
-    """Decide which tensors both modules get, and return the notes for the report."""
+def _share_state(function: _Function, subject: nn.Module, trusted: nn.Module) -> None:
     usage, given = function.usage, function.call()
     call = replace(given, kwargs={**given.kwargs, **function.options})
     reordered = {name: call.args[name] for name in usage["trusted_order"] or call.args}
     shared = modules.shared_tensors(subject, trusted, call, replace(call, args=reordered))
     usage["shared"], usage["missing"] = shared, modules.missing_parameters(trusted, shared)
-    if differing := ", ".join(modules.differing_constants(subject, trusted, shared)):
-        return [
+    usage["differing"] = modules.differing_constants(subject, trusted, shared)
+
+
+def _hint(function: _Function) -> str:
+    given = len(function.usage["order"]) * (not function.usage["builds"])
+    hints = [function.targets.differing_defaults(function.inputs, given)]
+    if differing := ", ".join(function.usage.get("differing", ())):
+        hints.append(
             f"The two modules hold other values in {differing}. Training does not change such a "
             "buffer, so each module keeps its own. If it was learned, load it into both."
-        ]
-    return []
+        )
+    return " ".join(filter(None, hints))
 
 
 def _runs(function: _Function, call: Call) -> bool:

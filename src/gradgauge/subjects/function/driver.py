@@ -81,7 +81,7 @@ class FunctionDriver(Driver[FunctionRoutine]):
     def check_thoroughly(self, variant: Variant) -> list[Check]:
         bound, outcome, random_state = self._runs.perform(variant)
         untouched = all(map(torch.equal, random_state, self.device.random_state()))
-        first, checks = outcome.snapshot(), self._check_outcome(variant, outcome)
+        first, checks = outcome.snapshot(), self._check_outcome(variant, outcome, thorough=True)
         # Autograd hands the same tensor to every consumer of a result, as at a residual connection.
         overwritten = "was overwritten by the backward pass, which corrupts other gradients"
         further = [Check.that("upstream gradient", bound.kept_its_upstream(), overwritten)]
@@ -93,7 +93,7 @@ class FunctionDriver(Driver[FunctionRoutine]):
             further += [*self._check_second_derivatives(variant), *self._check_operator(variant)]
         if self.routine.from_example and self.routine.oracle_is_subject:
             further += check_own_derivative(self._runs)
-        further += self._grader.check_ties(first, checks)
+        further += self._grader.check_ties(first)
         further += [*self._check_invariants(variant, first), *side_effects]
         return checks + [replace(check, optional=True) for check in further]
 
@@ -110,18 +110,21 @@ class FunctionDriver(Driver[FunctionRoutine]):
             if isinstance(x, Tensor | int | float)
         }
 
-    def _check_outcome(self, variant: Variant, outcome: Outcome) -> list[Check]:
+    def _check_outcome(
+        self, variant: Variant, outcome: Outcome, *, thorough: bool = False
+    ) -> list[Check]:
         routine, got = self.routine, on_host(outcome)
         finite = not self.may_lie_outside_the_domain(variant) and self.is_own_oracle(variant)
         checks = [self._check_types(variant, outcome)]
         if variant.role == "subject" and routine.from_example and routine.from_example.missing:
             lacking = f"only the trusted module has {', '.join(routine.from_example.missing)}"
             checks.insert(0, Check.that("parameters", False, lacking))
-        if routine.bound is not None:
-            checks += self._grader.check_results(got, self._expected, routine.bound, finite)
+        how = {"must_be_finite": finite, "sharpness": thorough and variant.role == "subject"}
+        if routine.bound is not None or routine.from_example:
+            checks += self._grader.check_results(got, self._expected, **how)
         for name, gradient in got.gradients.items():
             bound = routine.gradient_bound or routine.bound
-            checks.append(self._grader.grade(f"gradient of {name}", gradient, bound, finite))
+            checks.append(self._grader.grade(f"gradient of {name}", gradient, bound, **how))
         return checks + own_judge.judge(routine, self._runs, got.value, self._expected.value)
 
     def _check_types(self, variant: Variant, outcome: Outcome) -> Check:

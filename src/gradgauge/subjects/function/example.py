@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradgauge.core.call import Call
+from gradgauge.core.tensors import computable
 
 Tensors = dict[str, Tensor]  # By path.
 Axes = Sequence[Sequence[str | int]]  # The (path, dimension) pairs that share one size.
@@ -22,7 +23,7 @@ class Example:
     @cached_property
     def inputs(self) -> Tensors:
         """The tensors among the arguments."""
-        return {path: x.detach() for path, x in Call(self.call.inputs).tensors().items()}
+        return {p: computable(x.detach()) for p, x in Call(self.call.inputs).tensors().items()}
 
     @cached_property
     def masks(self) -> list[str]:
@@ -115,7 +116,8 @@ class Example:
     def moved_parameters(self, generator: torch.Generator) -> Tensors:
         """A new module has weights of 1 and biases of 0, which hide many faults."""
         state = Call(state=self.call.state).tensors().items()
-        constant = {path: x.detach() for path, x in state if x.requires_grad and _is_constant(x)}
+        learned = {path: computable(x.detach()) for path, x in state if x.requires_grad}
+        constant = {path: x for path, x in learned.items() if _is_constant(x)}
         return {path: _drawn_like(x, x.shape, generator) for path, x in constant.items()}
 
 

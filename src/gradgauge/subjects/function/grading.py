@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,17 +11,19 @@ from torch import Tensor
 
 from gradgauge.core.call import Call, in_dtype, on_host
 from gradgauge.core.tensors import all_finite, finite_l2, identical
-from gradgauge.numerics.arithmetic import coarsest
-from gradgauge.numerics.bounds import Bound, by_norm
+from gradgauge.numerics.bounds import Bound
 from gradgauge.numerics.checks import Check
 from gradgauge.numerics.comparison import EMPTY, grade
-from gradgauge.subjects.function.allowances import Allowances, Quantities, Trusted
+from gradgauge.numerics.formats import FLOAT8_DTYPES, coarsest, compute_dtype
+from gradgauge.numerics.noise import Noise
+from gradgauge.numerics.oracle import Answers, AsWritten, Oracle, Result
 from gradgauge.subjects.function.autodiff import Differentiator, Outcome
 from gradgauge.subjects.function.runs import FunctionRuns
 
 # Inputs with at most this many different values are full of ties.
 _FEW_VALUES = 64
-_POOLED_SHARE = 0.1
+# The cases that measure how sharp a pass was, if they have no more elements than this.
+_MEASURES_SHARPNESS, _MOST_ELEMENTS = ("captured", "many_rows"), 1 << 18
 _NO_GRADIENT = (
     "It is all zeros. If this input is not meant to have a gradient, mark those that are with "
     "requires_grad, or skip this check"
@@ -29,24 +31,36 @@ _NO_GRADIENT = (
 
 
 class Grader:
-    """`act` gets the quantities from a function, and `expected` are the oracle's."""
+    """Holds one kind of quantity, such as the results and gradients, to the oracle's.
+
+    Args:
+        runs: Runs the oracle again.
+        expected: The oracle's quantities.
+        act: Gets those quantities from a function.
+    """
 
     def __init__(
-        self, runs: FunctionRuns, expected: Quantities, act: Callable[[Differentiator], Quantities]
+        self, runs: FunctionRuns, expected: Answers, act: Callable[[Differentiator], Answers]
     ) -> None:
-        self._runs, self._expected, self._act = runs, on_host(expected), act
-        self._example = runs.routine.from_example
+        self._runs, self._act, self._example = runs, act, runs.routine.from_example
+        self._expected = self._as_tensors(expected)
+        if self._example and runs.workload.generated:  # They count only where they are finite.
+            self._expected = {name: _without_infinities(x) for name, x in self._expected.items()}
+        self._oracle = Oracle(
+            self._expected,
+            lambda rounding: self._as_tensors(runs.as_oracle(act, rounding=rounding)),
+            self._as_written,
+            runs.routine.oracle_is_subject,
+        )
 
-    def check_results(
-        self, got: Outcome, want: Outcome, bound: Bound, finite: bool
-    ) -> Iterator[Check]:
+    def check_results(self, got: Outcome, want: Outcome, **how: Any) -> Iterator[Check]:
+        """Yield a check for each result. `how` has the options of `grade`."""
         results, expected = got.results(), want.results()
         if results.keys() != expected.keys():
             found = f"holds {', '.join(results)}; should hold {', '.join(expected)}"
             yield Check.that("result", False, found)
-        checks = [
-            self.grade(name, results[name], bound, finite) for name in expected if name in results
-        ]
+        bound = self._runs.routine.bound
+        checks = [self.grade(n, results[n], bound, **how) for n in expected if n in results]
         values = (check for check in checks if check.quantity.startswith("value"))
         if all(check.error is None for check in values) and not want.mutated:
             reason = next((check.skipped for check in checks if check.skipped), None)
@@ -54,121 +68,145 @@ class Grader:
             checks = [check for check in checks if not check.skipped]
         yield from checks
 
-    def grade(self, quantity: str, got: Any, bound: Bound | None, finite: bool = False) -> Check:
-        assert bound is not None
+    def grade(
+        self,
+        quantity: str,
+        got: Any,
+        bound: Bound | None,
+        *,
+        must_be_finite: bool = False,
+        sharpness: bool = False,
+    ) -> Check:
+        """Hold one quantity to the declared bound, or without one to its noise."""
         runs, want = self._runs, self._expected[quantity]
-        if all(isinstance(each, int | float) for each in (got, want)):
-            floats = isinstance(want, float)
-            got = torch.tensor(got, dtype=runs.dtype if floats else None)
-            want = torch.tensor(want, dtype=torch.float64 if floats else None)
+        if isinstance(got, int | float) and isinstance(want, Tensor):
+            got = torch.tensor(
+                got, dtype=self._dtype_of_numbers if want.is_floating_point() else None
+            )
         if not (isinstance(got, Tensor) and isinstance(want, Tensor)):
             found = f"is {_in_brief(got)}, should be {_in_brief(want)}"
             return Check.that(quantity, identical(got, want), found)
-        if self._example and runs.workload.generated and want.is_floating_point():
-            want = want.masked_fill(want.isinf(), math.nan)  # It counts only where it is finite.
-        scale: Any = 1.0
-        if bound.scale is not None:
-            scale = bound.scale(
-                **runs.call.to("cpu", torch.float64).inputs, **runs.workload.options
-            )
-        check = grade(quantity, got, want, bound, scale=scale, must_be_finite=finite)
-        if not check.passed and self._example and got.shape == want.shape:
-            check = self._allow_for_the_function(check, got.detach().cpu(), want, bound, finite)
+        if bound is None:
+            check = self._judge(quantity, got, must_be_finite, sharpness)
+        else:
+            scale: Any = 1.0
+            if bound.scale is not None:
+                inputs = runs.call.to("cpu", torch.float64).inputs
+                scale = bound.scale(**inputs, **runs.workload.options)
+            check = grade(quantity, got, want, bound, scale=scale, must_be_finite=must_be_finite)
         return replace(check, optional=True) if check.skipped == EMPTY else check
 
-    def _allow_for_the_function(
-        self, check: Check, got: Tensor, want: Tensor, bound: Bound, finite: bool
-    ) -> Check:
-        quantity, allowances = check.quantity, self._allowances
-        if not got.is_floating_point():
-            others = (
-                answers.get(quantity, want) for answers in allowances.untied(self._runs.dtype)
-            )
-            unstable = max(
-                (int((x != want).sum()) for x in others if x.shape == want.shape), default=0
-            )
-            if int((got != want).sum()) > 4 * unstable:
-                return check
-            return replace(Check.unchecked(quantity, "ties leave it a free choice"), optional=True)
-        limits = allowances.limits(quantity, got, want, bound)
-        check = grade(quantity, got, want, bound, must_be_finite=finite, further_limits=limits)
-        if quantity.startswith("gradient") and not check.passed and not got.any():
-            return replace(check, remark=_NO_GRADIENT)
-        return replace(check, optional=allowances.is_always_zero(quantity))
-
-    def check_ties(self, got: Outcome, checks: list[Check]) -> list[Check]:
+    def check_ties(self, got: Outcome) -> list[Check]:
         """Tied inputs may share a gradient in any way, but its sum over them is not free."""
-        paths = [path for path in got.gradients if path in Call(self._runs.call.inputs).tensors()]
-        limits = (c.limit for c in checks if c.quantity.startswith("gradient") and c.passed)
-        if not (self._example and paths and any(x and x.kind == "sensitivity" for x in limits)):
+        tensors = Call(self._runs.call.inputs).tensors()
+        paths = [path for path in got.gradients if path in tensors]
+        if not (self._example and paths and self._oracle.has_measured):
             return []
-        tensors = self._runs.call.tensors()
         values, groups = _joined(tensors, paths).unique(return_inverse=True)
+        names = [f"gradient of {path}" for path in paths]
         if not 1 < len(values) <= min(_FEW_VALUES, len(groups) // 2):
             return []
-        names = [f"gradient of {path}" for path in paths]
 
-        def pooled(answers: Quantities) -> Tensor | None:
-            if not answers:
-                return None
+        def pooled(answers: Answers) -> Tensor:
             sums = torch.zeros_like(values).index_add_(0, groups, _joined(answers, names))
             return sums[values != 0]  # Zero is where most functions have their kink.
 
-        mine, right = pooled(got.quantities()), pooled(self._expected)
-        assert mine is not None
-        assert right is not None
-        size = finite_l2(_joined(self._expected, names))
-        further = [
-            by_norm(_POOLED_SHARE, max(size, finite_l2(right)), "the gradient's L2 norm"),
-            self._allowances.sensitivity(pooled, right, self._runs.dtype),
-        ]
-        quantity = "gradient summed over tied inputs"
-        if not all_finite([mine, right]) or not size:
+        mine, size = pooled(got.quantities()), finite_l2(_joined(self._expected, names))
+        if not (all_finite([mine, pooled(self._expected)]) and size):
             return []
-        return [
-            grade(quantity, mine, right, Bound(norm=1e-5), further_limits=further).without_errors()
-        ]
+        dtype = coarsest(*(got.gradients[path].dtype for path in paths))
+        # Its terms may all have been rounded the same way.
+        least = Noise(dtype).share() * size * math.sqrt(int(groups.bincount().max()))
+        result = Result(
+            "gradient summed over tied inputs",
+            mine,
+            pooled,
+            least=lambda: least,
+            tolerance=self._example.tolerance,
+        )
+        return [self._oracle.judge(result).without_errors()]
+
+    def _judge(self, quantity: str, got: Tensor, must_be_finite: bool, sharpness: bool) -> Check:
+        assert self._example is not None
+        is_derivative = quantity.startswith(("gradient", "second"))
+        result = Result(
+            quantity,
+            got,
+            least=partial(self._noise_of_terms, quantity, got.dtype) if is_derivative else float,
+            may_cancel=is_derivative,
+            must_be_finite=must_be_finite,
+            tolerance=self._example.tolerance,
+        )
+        small = self._runs.call.elements <= _MOST_ELEMENTS
+        wanted = sharpness and small and self._runs.workload.name in _MEASURES_SHARPNESS
+        check = self._oracle.judge(result, sharpness=wanted)
+        if quantity.startswith("gradient") and not check.passed and not got.ne(0).any():
+            return replace(check, remark=_NO_GRADIENT)
+        if check.status == "unchecked" and self._is_always_zero(quantity):
+            return replace(check, optional=True)
+        return check
+
+    def _noise_of_terms(self, quantity: str, dtype: torch.dtype) -> float:
+        """A derivative that vanishes here is often a difference of terms of its usual size."""
+        usual = self._usual_sizes
+        size = max(usual.values()) if self._is_always_zero(quantity) else usual.get(quantity, 0.0)
+        return Noise(compute_dtype(dtype)).share() * size
+
+    def _is_always_zero(self, quantity: str) -> bool:
+        """The gradient of a bias is, if a normalisation follows it."""
+        usual = self._usual_sizes
+        return quantity in usual and usual[quantity] < 1e-10 * max(usual.values())
 
     @cached_property
-    def _allowances(self) -> Allowances:
-        runs, example = self._runs, self._example
-        assert example is not None
-
-        def oracle(call: Call, noise: float) -> Quantities:
-            answers: Quantities = on_host(runs.as_oracle(self._act, call, noise))
-            return answers
-
-        def ordinary() -> Call:
-            return in_dtype(example.ordinary(torch.Generator().manual_seed(0)), runs.dtype)
-
-        return Allowances(
-            runs.call,
-            example.perturbed,
-            oracle,
-            ordinary,
-            self._trusted,
-            generated=runs.workload.generated,
-            oracle_is_subject=runs.routine.oracle_is_subject,
-        )
-
-    def _trusted(self) -> Trusted:
+    def _usual_sizes(self) -> dict[str, float]:
+        """The root mean square of each quantity on ordinary inputs."""
+        runs = self._runs
+        assert self._example is not None
+        ordinary = in_dtype(self._example.ordinary(torch.Generator().manual_seed(0)), runs.dtype)
         try:
-            answers, trace = self._runs.traced(self._act)
-        except Exception:  # Its own row says why.
-            return Trusted({}, {})
-        floats = {
-            n: x for n, x in answers.items() if isinstance(x, Tensor) and x.is_floating_point()
-        }
-        if not self._runs.routine.oracle_is_subject:
-            precisions = {name: trace.precision(x) for name, x in floats.items()}
-            return Trusted(on_host(floats), precisions, trace.upcasts)
-        # A subject's own roundings excuse nothing, but it may work in any dtype that it shows.
+            answers = _floats(runs.as_oracle(self._act, ordinary))
+        except Exception:  # These inputs have a case of their own, which says why.
+            return {}
+        return {name: finite_l2(x) / math.sqrt(x.numel() or 1) for name, x in answers.items()}
+
+    @property
+    def _dtype_of_numbers(self) -> torch.dtype:
+        return torch.float32 if self._runs.dtype in FLOAT8_DTYPES else self._runs.dtype
+
+    def _as_written(self) -> AsWritten:
+        answers, trace = self._runs.traced(self._act)
+        floats = _floats(answers)
         tensors = (*floats.values(), *self._runs.call.tensors().values())
-        shown = coarsest(self._runs.dtype, *(x.dtype for x in tensors if x.is_floating_point()))
-        return Trusted({}, dict.fromkeys(floats, shown), trace.upcasts)
+        dtypes = (
+            x.dtype for x in tensors if x.is_floating_point() and x.dtype not in FLOAT8_DTYPES
+        )
+        shown = coarsest(self._dtype_of_numbers, *dtypes)
+        precisions = dict.fromkeys(answers, shown)
+        # A subject's own roundings excuse nothing, but it may work in any dtype that it shows.
+        if self._runs.routine.oracle_is_subject:
+            return AsWritten({}, precisions, trace.upcasts)
+        precisions |= {name: trace.precision(x) for name, x in floats.items()}
+        return AsWritten(self._as_tensors(answers), precisions, trace.upcasts)
+
+    def _as_tensors(self, answers: Answers) -> dict[str, Any]:
+        return {
+            name: torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else None)
+            if isinstance(x, int | float)
+            else x
+            for name, x in on_host(dict(answers)).items()
+        }
 
 
-def _joined(tensors: dict[str, Tensor], names: list[str]) -> Tensor:
+def _floats(answers: Answers) -> dict[str, Tensor]:
+    return {n: x for n, x in answers.items() if isinstance(x, Tensor) and x.is_floating_point()}
+
+
+def _without_infinities(x: Any) -> Any:
+    usable = isinstance(x, Tensor) and x.is_floating_point()
+    return x.masked_fill(x.isinf(), math.nan) if usable else x
+
+
+def _joined(tensors: Answers, names: list[str]) -> Tensor:
     return torch.cat([tensors[name].detach().flatten().double() for name in names])
 
 

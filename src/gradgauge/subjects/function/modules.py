@@ -8,7 +8,7 @@ own copy of such a constant, or a wrong one would be copied into the oracle and 
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any
 
@@ -30,6 +30,10 @@ class AnyFunction(Variant):
 
     builds: bool = False
     names: Mapping[str, str] = field(default_factory=dict)  # Its own, for the shared tensors.
+
+    def series_definition(self) -> object:
+        """Return what the versions of stored series are made from. A change starts them anew."""
+        return {key.name: getattr(self, key.name) for key in fields(Variant)}
 
     def resolved(self) -> Any:
         target = super().resolved()

@@ -12,7 +12,8 @@ from gradgauge.core.call import on_host
 from gradgauge.core.tensors import identical
 from gradgauge.core.torch_internals import leaves, map_tensors
 from gradgauge.declarations.routine import Evaluation, FunctionRoutine
-from gradgauge.numerics.checks import PLAINLY_WRONG, TOO_WIDE, Check
+from gradgauge.numerics import policy
+from gradgauge.numerics.checks import TOO_WIDE, Check
 from gradgauge.numerics.comparison import EMPTY
 from gradgauge.subjects.function.runs import FunctionRuns
 
@@ -49,6 +50,6 @@ def _plainly_wrong(value: Any) -> list[Any]:
         if zeros or not floats or not x.any():
             return torch.full_like(x, not x.any())
         signs = (torch.arange(x.numel()) % 2 * 2 - 1).view(x.shape)
-        return (x * (1 + PLAINLY_WRONG * signs)).to(x.dtype)
+        return (x * (1 + policy.PLAINLY_WRONG * signs)).to(x.dtype)
 
     return [map_tensors(partial(spoil, zeros=zeros), value) for zeros in (True, False) if tensors]

@@ -19,6 +19,8 @@ from gradgauge.declarations.variant import Variant, with_state
 from gradgauge.declarations.workload import Workload
 from gradgauge.devices import Device
 from gradgauge.numerics.arithmetic import Trace, in_float64, uncompiled
+from gradgauge.numerics.formats import compute_dtype
+from gradgauge.numerics.noisy import Rounding
 from gradgauge.subjects.function.autodiff import Differentiator, Outcome, other_values
 
 Answer = TypeVar("Answer")
@@ -77,27 +79,36 @@ class FunctionRuns:
         return bound, bound.backward(outcome), random_state
 
     def as_oracle(
-        self, act: Callable[[Differentiator], Answer], call: Call | None = None, noise: float = 0.0
+        self,
+        act: Callable[[Differentiator], Answer],
+        call: Call | None = None,
+        rounding: Rounding | None = None,
     ) -> Answer:
-        """The oracle is called plainly, so that it cannot share a fault of layout or order."""
-        oracle, call = self.routine.oracle, call or self.call
+        """Run the oracle in float64, with the errors of `rounding` if that is given.
+
+        It is called plainly, so that it cannot share a fault of layout or order.
+        """
+        oracle, example, call = self.routine.oracle, self.routine.from_example, call or self.call
         load = oracle.load if isinstance(oracle, Variant) else partial(with_state, oracle)
         calling = replace(self.workload.calling, upstream_layout="")
         bound = self._differentiator(load, call.to("cpu", torch.float64), calling)
+        if rounding and example:
+            bound.perturb = rounding.perturb
+            for path, x in bound.call.tensors().items():
+                if path in example.perturbed:  # A lone number is a constant, which stays wide.
+                    rounding.perturb(x, None if x.dim() else compute_dtype(rounding.dtype))
         dtypes = self._random_dtypes(act, call) if self.random else ()
         self.seed()
-        with in_float64(dtypes, noise) if self.routine.from_example else nullcontext():
+        with in_float64(dtypes, rounding) if example else nullcontext():
             return act(bound)
 
     def traced(
         self, act: Callable[[Differentiator], Answer], call: Call | None = None
     ) -> tuple[Answer, Trace]:
-        """The code of the oracle, run in the tested dtype."""
+        """Run the oracle's code as written, in the tested dtype."""
         oracle = self.routine.oracle
         assert isinstance(oracle, Variant)
-        act(rehearsal := self.bind(oracle, call, "cpu"))
         bound = self.bind(oracle, call, "cpu")
-        bound.upstream = rehearsal.upstream  # Making it would look like a rounding.
         self.seed()
         with uncompiled(), Trace() as trace:
             return act(bound), trace

@@ -13,7 +13,7 @@ from typing import Any, NotRequired, TypedDict
 import torch
 from torch import Tensor
 
-from gradgauge.core.call import DTYPES, Call
+from gradgauge.core.call import ALL_DTYPES, DTYPES, Call
 from gradgauge.core.layouts import FEWEST_AXES, LAYOUTS
 from gradgauge.core.tensors import identical
 from gradgauge.declarations.regimes import STOCK, Regime
@@ -22,6 +22,7 @@ from gradgauge.subjects.function.example import Axes, Example, Sizes, Tensors
 _HALVES, _WIDER = ("float16", "bfloat16"), ("float32", "float64")
 # Sizes just past a power of two, at which a kernel's last block is nearly empty.
 _LONG_SIZES = (259, 1031, 4099)
+_SHORT_SIZE = 16
 # The elements that an ordinary variation may have, and those that a long one may.
 _USUAL_ELEMENTS, _MOST_ELEMENTS = 1 << 18, 1 << 20
 # What the oracle's forward pass may compute for a long one, counting 2,000 for each operation.
@@ -119,6 +120,7 @@ def dtypes_of(variation: Variation, captured: str) -> tuple[str, ...]:
     dtypes = VALUES[name].dtypes if name in VALUES else tuple(DTYPES)
     if name == "negative_offset" and len(variation["of"]) > 1:
         dtypes = _WIDER  # In a half type, products of such inputs are nothing but rounding.
+    dtypes = tuple(ALL_DTYPES) if dtypes == tuple(DTYPES) else dtypes
     return dtypes if captured in dtypes or captured in _WIDER else ()
 
 
@@ -166,6 +168,25 @@ class Deriver:
         for variation in found:
             variation["name"] = re.sub(r"\W+", "_", variation["name"]).strip("_")
         return list({each["name"]: each for each in found if self._attempt(each)}.values())
+
+    def many_rows(self) -> Variation | None:
+        """Return a case with a long first axis and short others, if the oracle accepts one.
+
+        Errors that a row shares average out over many rows, so a small bias shows best here.
+        """
+        if len(self.axes) < 2:
+            return None
+        others = [(axes, min(self._size(axes), _SHORT_SIZE)) for axes in self.axes[1:]]
+        for size in _LONG_SIZES[1:][::-1]:
+            sizes = [(self.axes[0], size), *others]
+            # The first axis must be cheap to lengthen, as a batch is and a sequence may not be.
+            if (
+                self._elements(sizes) <= _USUAL_ELEMENTS
+                and self._longest[0]
+                and self._accepts(sizes)
+            ):
+                return self._called("many_rows", sizes)
+        return None
 
     def _varied(self, name: str, values: str, of: Sequence[str], sizes: Sizes = ()) -> Variation:
         return {"name": name, "sizes": sizes or self._usual, "values": values, "of": of}

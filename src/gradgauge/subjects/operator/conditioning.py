@@ -20,18 +20,17 @@ from gradgauge.core.tensors import (
     ratio,
     signed_noise,
 )
-from gradgauge.numerics.bounds import (
+from gradgauge.numerics import formats
+from gradgauge.numerics.bounds import Bound, by_norm
+from gradgauge.numerics.checks import Check, Limit
+from gradgauge.numerics.comparison import Piece, compare, grade
+from gradgauge.numerics.formats import (
     HALF_DTYPES,
-    Bound,
-    by_norm,
     compute_dtype,
     precision,
     rounding,
     unit_roundoff,
 )
-from gradgauge.numerics.checks import Check, Limit
-from gradgauge.numerics.comparison import Piece, compare, grade
-from gradgauge.subjects.function.allowances import underflow
 from gradgauge.subjects.operator import replay
 
 _SHARE = 1e-5  # Of a float32 result's norm, as for any function.
@@ -214,6 +213,11 @@ class OperationGrader:
         indices = [x for x in self._tensors.values() if x.dtype in (torch.int64, torch.int32)]
         counts = (x.unique(return_counts=True)[1] for x in indices if scatters and x.numel())
         return max((int(each.max()) for each in counts), default=1)
+
+
+def underflow(dtype: torch.dtype, elements: int) -> Limit:
+    each = formats.underflow(dtype)
+    return by_norm(math.sqrt(elements), each, "the smallest number that the dtype holds well")
 
 
 def _plain_limit(dtype: torch.dtype, size: float, update: float) -> Limit:

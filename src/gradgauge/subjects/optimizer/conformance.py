@@ -17,9 +17,11 @@ from gradgauge.core.torch_internals import leaves
 from gradgauge.declarations.routine import OptimizerRoutine
 from gradgauge.declarations.scenario import Scenario, Usage
 from gradgauge.declarations.variant import Variant
+from gradgauge.numerics import policy
 from gradgauge.numerics.arithmetic import uncompiled
-from gradgauge.numerics.bounds import HALF_DTYPES, NotFinite, by_norm, unit_roundoff
-from gradgauge.numerics.checks import PLAINLY_WRONG, WORST, Check, Limit
+from gradgauge.numerics.bounds import NotFinite, by_norm
+from gradgauge.numerics.checks import WORST, Check, Limit
+from gradgauge.numerics.formats import HALF_DTYPES, unit_roundoff
 from gradgauge.subjects.optimizer import fitting, invariants, low_precision, probing, training
 from gradgauge.subjects.optimizer.building import is_refusal
 from gradgauge.subjects.optimizer.conventions import check_conventions
@@ -144,7 +146,7 @@ class ConformanceDriver(OptimizerDriver):
         if stepper.taken == step_count(self.call):
             further += self._studies(stepper)
         for check in further:
-            if abs((check.figures or {}).get("update_lost", WORST)) < PLAINLY_WRONG:
+            if abs((check.figures or {}).get("update_lost", WORST)) < policy.PLAINLY_WRONG:
                 path = [replace(each, optional=True) for each in path]  # This vouches instead.
         return path + [replace(check, optional=True, independent=True) for check in further]
 

@@ -12,8 +12,9 @@ from gradgauge.cases import Setting
 from gradgauge.core.torch_internals import negate_all
 from gradgauge.declarations.routine import OptimizerRoutine
 from gradgauge.declarations.variant import Variant
-from gradgauge.numerics.bounds import HALF_DTYPES, Bound, unit_roundoff
+from gradgauge.numerics.bounds import Bound
 from gradgauge.numerics.checks import Check, Limit, worst_of_each
+from gradgauge.numerics.formats import HALF_DTYPES, unit_roundoff
 from gradgauge.subjects.driver import Driver, Outputs, Prepared
 from gradgauge.subjects.optimizer import cycles, trajectory
 from gradgauge.subjects.optimizer.one_step import check_one_step

@@ -9,9 +9,10 @@ from torch import Tensor
 from gradgauge.core.tensors import finite_l2
 from gradgauge.core.torch_internals import map_tensors
 from gradgauge.declarations.routine import Evaluation, OptimizerRoutine
-from gradgauge.numerics.bounds import by_norm, compute_dtype, precision, rounding, unit_roundoff
+from gradgauge.numerics.bounds import by_norm
 from gradgauge.numerics.checks import Check, Limit
 from gradgauge.numerics.comparison import Piece, compare
+from gradgauge.numerics.formats import compute_dtype, precision, rounding, unit_roundoff
 from gradgauge.subjects.optimizer.stepping import Setup, Stepper
 from gradgauge.subjects.optimizer.trajectory import ROUNDINGS_PER_STEP, follow
 

@@ -8,10 +8,11 @@ from dataclasses import replace
 import torch
 
 from gradgauge.core.tensors import l2
+from gradgauge.numerics import policy
 from gradgauge.numerics.arithmetic import uncompiled
-from gradgauge.numerics.bounds import HALF_DTYPES, unit_roundoff
 from gradgauge.numerics.chance import Noise
-from gradgauge.numerics.checks import PLAINLY_WRONG, Check, Limit
+from gradgauge.numerics.checks import Check, Limit
+from gradgauge.numerics.formats import HALF_DTYPES, unit_roundoff
 from gradgauge.subjects.optimizer.stepping import Stepper
 from gradgauge.subjects.optimizer.trajectory import Path
 
@@ -46,7 +47,7 @@ class Sensitivity:
 
     def diverges(self, stop: int) -> bool:
         """Whether so much is allowed there that the path says little."""
-        return self._moved(1)[stop] >= PLAINLY_WRONG / 2 * self._path[stop].displacement > 0
+        return self._moved(1)[stop] >= policy.PLAINLY_WRONG / 2 * self._path[stop].displacement > 0
 
     def _widened(self, rounds: int) -> Path:
         moved = self._moved(rounds)
@@ -77,7 +78,7 @@ class Sensitivity:
                 if not math.isfinite(distance := math.hypot(*map(l2, gaps))):
                     break
                 moved[stop] = _TIMES * distance
-                if oracle.taken < stop or distance > PLAINLY_WRONG * waypoint.travelled > 0:
+                if oracle.taken < stop or distance > policy.PLAINLY_WRONG * waypoint.travelled > 0:
                     moved |= {later: math.inf for later in self._path if later >= stop}
                     break
         return moved

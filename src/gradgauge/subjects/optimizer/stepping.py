@@ -17,7 +17,7 @@ from gradgauge.core.call import Call, copy_to
 from gradgauge.core.layouts import in_one_buffer, lay_out
 from gradgauge.core.tensors import identical
 from gradgauge.declarations.scenario import ONE_BUFFER, Scenario
-from gradgauge.numerics.bounds import compute_dtype
+from gradgauge.numerics.formats import compute_dtype
 
 # Without a history: enough for every piece of state to be written, read back and used.
 _SHORT_RUN = 3

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from gradgauge.core.tensors import all_finite, finite_l2, in_blocks, l2, ratio
 from gradgauge.declarations.routine import OptimizerRoutine
-from gradgauge.numerics.bounds import NotFinite, by_norm, compute_dtype, rounding, unit_roundoff
+from gradgauge.numerics.bounds import NotFinite, by_norm
 from gradgauge.numerics.checks import Check, Limit, worst
 from gradgauge.numerics.comparison import Piece, compare
+from gradgauge.numerics.formats import compute_dtype, rounding, unit_roundoff
 from gradgauge.subjects.optimizer.stepping import Stepper
 
 # What the arithmetic of one step may cost.

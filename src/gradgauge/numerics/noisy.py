@@ -1,0 +1,253 @@
+"""The rounding errors of one noisy run, as in Monte Carlo arithmetic.
+
+A noisy run computes in float64, but gives its inputs or its operations the errors that they would
+have in a coarser dtype. How far its results move shows how much rounding can explain.
+
+An operation's result is not simply multiplied by random numbers. It is scaled by one random factor,
+really rounded, and scaled back. Equal values then get equal errors, as they do in a real run, and a
+factor that a whole row shares moves that whole row. To show such factors, fused operations such as
+a layer norm are computed by their textbook formula.
+
+Sums are the exception. Their accumulators are taken to be float32 whatever the dtype, so that a
+narrow one stands out. Their error grows with the square root of the number of terms.
+"""
+
+import math
+import random
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from functools import cache
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from gradgauge.core.tensors import finite_l2, magnitudes
+from gradgauge.core.torch_internals import decomposition, leaves, map_tensors, written_names
+from gradgauge.numerics import policy
+from gradgauge.numerics.formats import (
+    FLOAT8_DTYPES,
+    compute_dtype,
+    is_narrow,
+    typical_rounding,
+    unit_roundoff,
+)
+
+# These move, choose or make values, and round nothing unless they narrow the dtype.
+_EXACT = re.compile(
+    r"_?(foreach_)?(clone|copy|to_copy|to|unsafe_view|cat|stack|index|index_select|gather|"
+    r"embedding|constant_pad_nd|repeat|flip|roll|where|masked_fill|neg|abs|sign|sgn|new_\w+|zero|"
+    r"(zeros|ones|empty|full)(_like)?|empty_strided|fill|(slice|select)_\w+|lift_fresh\w*|a?max|"
+    r"a?min|maximum|minimum|clamp\w*|relu|threshold_backward|sort|topk|floor|ceil|round|trunc|"
+    r"tri[lu]|max_pool\dd\w*|arange|scalar_tensor|assert\w*|local_scalar_dense)_?"
+)
+_FUSED = re.compile(
+    r"\w*(_norm|softmax|loss|entropy|gelu|silu|mish|elu|glu|softplus|hardswish|logsumexp|"
+    r"log_sigmoid_forward|(sigmoid|tanh)(?=_backward))(_backward|_backward_data|_with_logits)?"
+)
+_ADDITIONS = re.compile(r"_?(foreach_)?(add|sub)_?")
+_POOL = 1 << 17
+_SAMPLED_TERMS = 4096
+# A zero moves by this share of a usual rounding, which only decides the side of a kink.
+_NUDGE = 2.0**-20
+_ALMOST_INFINITE = 1e100
+
+Source = Literal["inputs", "operations", "nearest", "both"]
+
+
+def is_exact(operation: Any) -> bool:
+    return bool(operation.is_view or _EXACT.fullmatch(operation.overloadpacket.__name__))
+
+
+class Rounding:
+    """The errors of one noisy run. Pass its inputs through `perturb`, and it to `in_float64`.
+
+    Args:
+        dtype: The precision whose errors it imitates.
+        source: What gets errors. "nearest" rounds each operation as the dtype really would, which
+            also shows what is lost every time, such as a small term beside a large one.
+        seed: Chooses the errors.
+        gain: Multiplies the errors. Two runs with opposite gains move opposite ways.
+        accumulator: The dtype of the sums. By default, it is the one that kernels compute in.
+        untie: Whether infinite inputs become huge numbers that differ from each other.
+    """
+
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        source: Source,
+        seed: int = 0,
+        gain: float = 1.0,
+        accumulator: torch.dtype | None = None,
+        untie: bool = False,
+    ) -> None:
+        self.dtype, self.source, self.seed, self.gain = dtype, source, seed, gain
+        self._accumulator, self._untie = accumulator or compute_dtype(dtype), untie
+        self._random = random.Random(seed)
+        self._additions = WeakKeyDictionary[Any, int]()  # How many in a row made each storage.
+
+    def perturb(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Give a float64 input the error of one rounding to `dtype`, in place, and return it."""
+        if self.source in ("inputs", "both") and _is_dense_float(x):
+            values, dtype = x.detach(), dtype or self.dtype
+            if self._untie:
+                values.clamp_(-_ALMOST_INFINITE, _ALMOST_INFINITE)
+            size = values.abs().nan_to_num_(0, 0, 0)
+            if not values.all():
+                size = size.where(values != 0, _NUDGE * magnitudes(values))
+            values.addcmul_(
+                size, self._errors(x), value=self._gain(dtype) * typical_rounding(dtype)
+            )
+        return x
+
+    def operate(
+        self,
+        operation: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        run: Callable[..., Any],
+        mode: AbstractContextManager[Any],
+    ) -> Any:
+        """Return `run(args, kwargs)` with the errors of this operation. `mode` is the caller."""
+        if self.source == "inputs":
+            return run(args, kwargs)
+        chain = max((self._additions.get(x.untyped_storage(), 0) for x in _floats(args)), default=0)
+        textbook = self._by_formula(operation, args, kwargs, mode)
+        result = run(args, kwargs)
+        made = _floats(args[0] if result is None else result)  # In-place foreach returns nothing.
+        name = operation.overloadpacket.__name__
+        if is_exact(operation):
+            target: Any = kwargs.get("dtype")
+            for x in made if target in FLOAT8_DTYPES else ():
+                self._round(x, target)
+        else:
+            chain = chain + 1 if _ADDITIONS.fullmatch(name) else 0
+            for x, value in zip(made, textbook, strict=False):
+                if x.shape == value.shape:
+                    x.copy_(value.where(value.isfinite(), x))
+            if not textbook:
+                self._add_errors_of_sums(operation, args, kwargs, run, made)
+            for x in made[len(textbook) :]:
+                self._round(
+                    x, self._accumulator if chain > policy.LONGEST_NARROW_SUM else self.dtype
+                )
+        for x in made:
+            self._additions[x.untyped_storage()] = chain
+        return result
+
+    def _by_formula(
+        self, operation: Any, args: Any, kwargs: dict[str, Any], mode: AbstractContextManager[Any]
+    ) -> list[Tensor]:
+        """Return a fused operation's results as a chain of simple, noisy operations gives them."""
+        if (formula := _formula(operation)) is not None:
+            if written_names(operation):  # Running statistics must be updated only once.
+                args, kwargs = map_tensors(Tensor.clone, (args, kwargs))
+            with suppress(Exception), mode:  # The operation itself then stands in.
+                results = _floats(formula(*args, **kwargs))
+                # What a kernel keeps for its backward pass may follow another convention.
+                return results if "backward" in operation.__name__ else results[:1]
+        return []
+
+    def _round(self, x: Tensor, dtype: torch.dtype) -> None:
+        if x.numel() == 1 and float(x).is_integer():  # A counter of steps is exact.
+            return
+        if self.source == "both":  # Opposite runs must get opposite errors on other values.
+            amount = self._gain(dtype) * typical_rounding(dtype)
+            x.addcmul_(x.nan_to_num(0, 0, 0), self._errors(x), value=amount)
+            return
+        scale = 1.0 if self.source == "nearest" else 2 ** self._random.random()
+        dropped = 53 + round(math.log2(unit_roundoff(dtype))) or 1
+        rounded = x * scale
+        rounded.view(torch.int64).add_(1 << (dropped - 1)).bitwise_and_(-1 << dropped)
+        x.add_(rounded.div_(scale).sub_(x).nan_to_num_(0, 0, 0), alpha=self._gain(dtype))
+
+    def _add_errors_of_sums(
+        self, operation: Any, args: Any, kwargs: Any, run: Callable[..., Any], made: list[Tensor]
+    ) -> None:
+        given = [] if _is_pointwise(operation) else _floats((args, kwargs))
+        if not (given and made):
+            return
+        terms, one = _terms(given, made[0]), typical_rounding(self._accumulator)
+        walk = one * math.sqrt(terms / 2)
+        drift = _one_way_error(max(given, key=Tensor.numel), terms, self._accumulator)
+        if max(walk, drift) < typical_rounding(self.dtype):
+            return
+        if not written_names(operation) and torch.Tag.nondeterministic_seeded not in operation.tags:
+            # Where the terms cancel, the error follows their size and not that of the result.
+            def moved(x: Tensor) -> Tensor:
+                usable = _is_dense_float(x)
+                return (
+                    x.addcmul(x.nan_to_num(0, 0, 0), self._errors(x), value=walk) if usable else x
+                )
+
+            with suppress(RuntimeError):  # They may have left its domain.
+                for x, value in zip(made, _floats(run(*map_tensors(moved, (args, kwargs))))):  # noqa: B905
+                    x.add_((value - x).nan_to_num_(0, 0, 0), alpha=self.gain)
+        for x in made:
+            shares = self._errors(x) * walk + self._random.choice((-1, 1)) * drift
+            x.addcmul_(x.nan_to_num(0, 0, 0), shares, value=self.gain)
+
+    def _gain(self, dtype: torch.dtype) -> float:
+        plain = is_narrow(dtype) or self.source == "nearest"
+        return self.gain * (1 if plain else policy.WIDE_OPERATION_ROUNDINGS)
+
+    def _errors(self, like: Tensor) -> Tensor:
+        """Return numbers with a root mean square of 1, of which none is near 0."""
+        count, start = like.numel(), self._random.randrange(_POOL)
+        if count <= _POOL:
+            return _pool()[start : start + count].view(like.shape)
+        starts = [self._random.randrange(_POOL) for _ in range(count // _POOL + 1)]
+        return torch.cat([_pool()[n : n + _POOL] for n in starts])[:count].view(like.shape)
+
+
+def _terms(given: list[Tensor], result: Tensor) -> float:
+    """Estimate how many terms go into one element of a reduction, a product or a running sum."""
+    second, first = sorted([0, *map(Tensor.numel, given)])[-2:]
+    if first == result.numel() and not second:
+        return max(result.shape, default=1)
+    return max(first / result.numel(), math.sqrt(first * second / result.numel()))
+
+
+def _one_way_error(x: Tensor, terms: float, accumulator: torch.dtype) -> float:
+    """Return the share of a sum that is lost on equal terms, and on those too small to be felt."""
+    sample = x.flatten()[:: max(x.numel() // _SAMPLED_TERMS, 1)].abs()
+    sample = sample[(sample > 0) & sample.isfinite()]
+    if not sample.numel():
+        return 0.0
+    running = max(min(terms, policy.LONGEST_RUNNING_SUM), terms / 16)
+    equal = (int(sample.float().unique(return_counts=True)[1].max()) - 1) / sample.numel()
+    unfelt = sample < unit_roundoff(accumulator) * running * sample.mean()
+    lost = float(sample[unfelt].sum() / sample.sum())
+    return min(equal * running * unit_roundoff(accumulator) / 4 + lost, 1.0)
+
+
+@cache
+def _is_pointwise(operation: Any) -> bool:
+    # The foreach forms and the fused optimizers lack the tag.
+    listed = re.match(r"_(foreach_(?!norm)|fused_(adam|sgd|adagrad))", operation.__name__)
+    return bool(listed) or torch.Tag.pointwise in operation.tags
+
+
+@cache
+def _formula(operation: Any) -> Callable[..., Any] | None:
+    return decomposition(operation) if _FUSED.fullmatch(operation.overloadpacket.__name__) else None
+
+
+@cache
+def _pool() -> Tensor:
+    """Drawing new numbers for each operation would take most of a run's time."""
+    generator = torch.Generator().manual_seed(0)
+    numbers = torch.rand(2 * _POOL, generator=generator, dtype=torch.float64).sub_(0.5)
+    numbers.add_(numbers.sign(), alpha=0.5)
+    return numbers.mul_(math.sqrt(len(numbers)) / finite_l2(numbers))
+
+
+def _floats(tree: Any) -> list[Tensor]:
+    return [x for x in leaves(tree) if _is_dense_float(x)]
+
+
+def _is_dense_float(x: Any) -> bool:
+    plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided
+    return plain and x.dtype == torch.float64 and x.numel() > 0

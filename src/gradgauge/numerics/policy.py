@@ -1,0 +1,87 @@
+"""Every constant that decides a verdict on numbers, with its reason.
+
+"A rounding" below means the typical error of rounding one number: the root mean square of the
+difference between a value and its nearest neighbour in the dtype. A "narrow" dtype is float16,
+bfloat16 or a float8, and a "wide" one is float32 or float64.
+
+`tests/numerics/test_policy.py` pins each constant with a case whose verdict changes when the
+constant is loosened twofold.
+"""
+
+# What counts as a check
+
+# A result that is off by this share is wrong in any dtype. A check that would pass it says nothing.
+PLAINLY_WRONG = 0.25
+# The chance that one statistical test fails right code. A run has about a thousand tests. The
+# limits on the worst element, on the bias and on a sampler's draws all follow from this rate.
+FALSE_ALARM_RATE = 1e-7
+# The noise is estimated from about sixteen runs, so its quantiles lie further out than a normal
+# distribution's. This is about the ratio between Student's t and the normal one there.
+ESTIMATION_MARGIN = 1.3
+
+# The least noise
+
+# Library functions in a wide dtype are good to a few last places and not to half of one, and right
+# code chains them in many ways. Every result may be off by this many roundings.
+WIDE_ROUNDINGS = 16
+
+# The norm
+
+# Right code may round four times as often as the trusted formula, which doubles the noise.
+NORM_LIMIT = 2
+# The norm of few independent errors is a matter of luck. With n of them, the limit grows by this
+# over the square root of n.
+NORM_LUCK = 3
+
+# The worst element
+
+# Where terms cancel, an element has the error of its terms, and another formula has other terms.
+# Any element may be off by this many roundings of the larger of itself and a typical element.
+ELEMENT_ROUNDINGS = 20
+# If all but this share of a narrow result is correctly rounded, it was computed in a wider dtype
+# and rounded once. A second rounding would move a quarter of the elements.
+MISROUNDED_SHARE = 0.1
+# Fewer elements cannot show that, since a result that was rounded twice could be lucky in all.
+FEWEST_TO_SHOW_ONE_ROUNDING = 256
+# The other elements of such a result may be off by what two roundings can do, in last places...
+ROUNDED_ONCE_ULPS = 1.5
+# ...unless they are ill-conditioned, with more noise than this many roundings.
+WELL_CONDITIONED = 8
+
+# The bias
+
+# A narrow dtype has few different mantissas, so the roundings of an elementwise function do not
+# average out altogether. A bias of this share of one rounding always passes.
+BIAS_ROUNDINGS = 1 / 8
+# In a wide dtype an update's gain may be off by this much. It is what holding a decay rate of
+# 0.999 in float32 does to one minus that rate.
+UPDATE_GAIN = 2e-5
+
+# The noise of a run
+
+# Each operation in a wide dtype counts as this many roundings, for the reason given above.
+WIDE_OPERATION_ROUNDINGS = 4
+# Additions in a longer chain than this are a sum, whose accumulator must be float32 or wider.
+LONGEST_NARROW_SUM = 4
+# Where the trusted code takes care to widen its dtype, narrow intermediate results may cause only
+# this many times the error that the rounding of the inputs and of the result does.
+NARROW_INTERMEDIATES = 3
+# Equal terms all round the same way, so the error of their sum grows in proportion to its length.
+# Kernels split a sum that is longer than this.
+LONGEST_RUNNING_SUM = 2**15
+# Runs that look for kinks and jumps have this many times the noise, so that they reach every kink
+# that real rounding can reach.
+JUMP_REACH = 8
+
+# Derivatives by differences
+
+# The share by which a backward pass may differ from differences of its forward pass in float64. It
+# leaves room for a derivative whose constants have four digits, as in GELU's usual kernels.
+DERIVATIVE_SHARE = 1e-4
+# The same, for a forward pass that leaves torch and computes in float32.
+DERIVATIVE_SHARE_IN_FLOAT32 = 1e-2
+
+# Declared bounds
+
+# A variant may have this many times the error of the variant that a routine names in `bound_from`.
+TIMES_THE_BASELINE = 4
