@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from gradgauge.core.torch_internals import (
     CPU_KEYS,
@@ -115,9 +114,7 @@ def in_float64(
     random_dtypes: Iterable[torch.dtype] = (), rounding: Rounding | None = None
 ) -> Iterator[Float64]:
     """Run the block in float64. `Float64` describes the arguments."""
-    # A fused attention would hide the roundings of its scores and weights.
-    attention = sdpa_kernel(SDPBackend.MATH) if rounding else nullcontext()
-    with float64_by_default(), attention, Float64(random_dtypes, rounding) as mode:
+    with float64_by_default(), Float64(random_dtypes, rounding) as mode:
         yield mode
 
 

@@ -27,6 +27,7 @@ from torch import Tensor
 from gradgauge.core.tensors import finite_l2, magnitudes
 from gradgauge.core.torch_internals import decomposition, leaves, map_tensors, written_names
 from gradgauge.numerics import policy
+from gradgauge.numerics.attention import attention, attention_backward
 from gradgauge.numerics.formats import (
     FLOAT8_DTYPES,
     compute_dtype,
@@ -47,6 +48,10 @@ _FUSED = re.compile(
     r"\w*(_norm|softmax|loss|entropy|gelu|silu|mish|elu|glu|softplus|hardswish|logsumexp|"
     r"log_sigmoid_forward|(sigmoid|tanh)(?=_backward))(_backward|_backward_data|_with_logits)?"
 )
+_OWN_FORMULAS: dict[str, Callable[..., Any]] = {
+    "_scaled_dot_product_flash_attention_for_cpu": attention,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": attention_backward,
+}
 _ADDITIONS = re.compile(r"_?(foreach_)?(add|sub)_?")
 _POOL = 1 << 17
 _SAMPLED_TERMS = 4096
@@ -232,7 +237,8 @@ def _is_pointwise(operation: Any) -> bool:
 
 @cache
 def _formula(operation: Any) -> Callable[..., Any] | None:
-    return decomposition(operation) if _FUSED.fullmatch(operation.overloadpacket.__name__) else None
+    name = operation.overloadpacket.__name__
+    return decomposition(operation) if _FUSED.fullmatch(name) else _OWN_FORMULAS.get(name)
 
 
 @cache
