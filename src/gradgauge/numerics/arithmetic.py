@@ -118,6 +118,25 @@ def in_float64(
         yield mode
 
 
+class Jitter(TorchDispatchMode):
+    """A noisy run for code that refuses float64. Each result stays in its dtype, but is moved."""
+
+    def __init__(self, rounding: Rounding) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        # An error of less than half a last place would be rounded away again.
+        gain = rounding.gain * (2 if rounding.dtype in HALF_DTYPES else 1)
+        self._rounding = Rounding(rounding.dtype, "inputs", rounding.seed, gain)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        made = args[0] if result is None else result  # In-place foreach returns nothing.
+        for x in () if is_exact(func) or func.namespace != "aten" else leaves(made):
+            is_a_count = _is_float(x) and x.numel() == 1 and float(x).is_integer()
+            if _is_float(x) and x.layout == torch.strided and not is_a_count:
+                x.copy_(self._rounding.perturb(x.cpu().double(), x.dtype).to(x.dtype))
+        return result
+
+
 class Trace(TorchDispatchMode):
     """Notes the dtypes of a run's random numbers, and the coarsest rounding behind each tensor."""
 

@@ -104,12 +104,14 @@ class Oracle:
         noisy: Runs it in float64 with the errors of a `Rounding`.
         as_written: Runs it in the tested dtype.
         is_subject: Whether it is the subject's own code.
+        stages: How many times the estimate of the noise may be improved by further runs.
     """
 
     exact: Answers
     noisy: Callable[[Rounding], Answers]
     as_written: Callable[[], AsWritten] = lambda: AsWritten({}, {})
     is_subject: bool = False
+    stages: int = len(_STAGES)
     _runs: dict[object, Answers] = field(default_factory=dict)
 
     @property
@@ -153,7 +155,7 @@ class Oracle:
         noise = Noise(dtype, trusted=trusted, least=result.least(), roundings=result.roundings)
         yield noise, math.inf
         elements = sum(x.numel() for x in self.exact.values() if isinstance(x, Tensor))
-        for stage in _STAGES:
+        for stage in _STAGES[: self.stages]:
             runs = stage.operations + stage.inputs + 2 * stage.pairs
             if stage.pairs > 1 and runs * elements > _MOST_ELEMENTS_KEPT:
                 if noise.jumps is not None:  # So few runs cannot find every place that jumps.
@@ -205,6 +207,8 @@ class Oracle:
     def _fits_a_narrow_accumulator(
         self, result: Result, got: Tensor, exact: Tensor, work: torch.dtype
     ) -> bool:
+        if got.dtype == torch.float64:
+            return False
         dtypes = [work] if is_narrow(work) else [torch.float16, torch.bfloat16]
         error = finite_l2(got.double() - exact)
         usual = _deviation(result.of(self._run(work, "operations", 0)), exact)

@@ -81,6 +81,15 @@ DERIVATIVE_SHARE = 1e-4
 # The same, for a forward pass that leaves torch and computes in float32.
 DERIVATIVE_SHARE_IN_FLOAT32 = 1e-2
 
+# Two versions
+
+# Another seed moves a result by a distance that is itself a matter of chance. Two versions may be
+# this many times as far apart as the furthest of a few other seeds takes the base.
+TIMES_ANOTHER_SEED = 4
+# A kernel that has no float64 form hides its roundings, so they cannot be measured. Its results may
+# change by this share of their norm, which is about half of float32's digits.
+UNMEASURED_CHANGE = 1e-4
+
 # Declared bounds
 
 # A variant may have this many times the error of the variant that a routine names in `bound_from`.
