@@ -1,7 +1,7 @@
 """Facts about floating-point formats."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, finfo  # Bound now, since an optimizer may be shown another `torch.finfo`.
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -31,7 +31,7 @@ def precision(dtype: torch.dtype) -> float:
 
 def unit_roundoff(dtype: torch.dtype) -> float:
     """Return the largest relative error of rounding a normal number to this dtype."""
-    return torch.finfo(dtype).eps / 2
+    return finfo(dtype).eps / 2
 
 
 def typical_rounding(dtype: torch.dtype) -> float:
@@ -41,12 +41,12 @@ def typical_rounding(dtype: torch.dtype) -> float:
 
 def rounding(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Return the most that rounding each value to `dtype` can move it."""
-    return values.abs().clamp_min_(torch.finfo(dtype).tiny).mul_(unit_roundoff(dtype))
+    return values.abs().clamp_min_(finfo(dtype).tiny).mul_(unit_roundoff(dtype))
 
 
 def last_place(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Return the spacing of `dtype`'s numbers at each of these float64 values."""
-    info = torch.finfo(dtype)
+    info = finfo(dtype)
     bits = values.abs().clamp_min_(info.tiny).view(torch.int64)
     return bits.bitwise_and_(_EXPONENT_BITS).view(torch.float64).mul_(info.eps)
 
@@ -56,7 +56,7 @@ def underflow(dtype: torch.dtype) -> float:
 
     Kernels may flush subnormal numbers to zero, except in the dtypes whose range needs them.
     """
-    info = torch.finfo(dtype)
+    info = finfo(dtype)
     return info.tiny * (info.eps if dtype in (torch.float16, *FLOAT8_DTYPES) else 1)
 
 
