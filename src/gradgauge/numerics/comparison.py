@@ -118,6 +118,8 @@ class Errors:
         self._elements = self._left_out = self._nans = self._infinities = 0
         self._faults: dict[object, Tensor] = {}
         self._first_fault, self._zero_is_right = "", True
+        self._place: list[int] | None = None
+        self._place_of_fault: list[int] | None = None
 
     def add(self, piece: Piece) -> None:
         if not piece.got.numel():
@@ -160,7 +162,7 @@ class Errors:
         if peaks > self._worst:
             index = _argmax(beyond if peaks[0] else distance)
             self._worst, self._detail = peaks, _element(block, index, row)
-            self.allowed_at_worst = float(slack[index])
+            self.allowed_at_worst, self._place = float(slack[index]), _whole_index(index, row)
         # Any error in a right value of 0 would be countless units, so the magnitude has a floor.
         magnitude = magnitude.maximum(slack) if self._elementwise else magnitude
         ulps = distance.div_(last_place(magnitude.clamp_min_(smallest), block.got.dtype))
@@ -179,7 +181,10 @@ class Errors:
             self._faults[block.name, row] = faults
             self._nans += int((faults & got.isnan()).sum())
             self._infinities += int((faults & got.isinf()).sum())
-            self._first_fault = self._first_fault or _element(block, _argmax(faults.byte()), row)
+            if not self._first_fault:
+                index = _argmax(faults.byte())
+                self._first_fault = _element(block, index, row)
+                self._place_of_fault = _whole_index(index, row)
         return left_out
 
     def check(self, quantity: str, limits: list[Limit], size: float) -> Check:
@@ -213,7 +218,7 @@ class Errors:
         return NotFinite(
             quantity, WORST, self._first_fault, WORST, self._floor, WORST, WORST, [WORST] * FIGURES,
             remark=" and ".join(kinds) or "the right value is infinite",
-            cause="not finite", finite_part=finite, places=self._faults,
+            cause="not finite", place=self._place_of_fault, finite_part=finite, places=self._faults,
         )  # fmt: skip
 
     def _under(self, quantity: str, limit: Limit, size: float) -> Check:
@@ -227,6 +232,7 @@ class Errors:
             **self._figures(size),
             limit=replace(limit, value=min(limit.value, WORST)),
             wrong_answer_used=wrong,
+            place=self._place,
         )
 
 
@@ -240,8 +246,12 @@ def _argmax(ranking: Tensor) -> tuple[int, ...]:
     return tuple(flat // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))
 
 
+def _whole_index(index: tuple[int, ...], row: int) -> list[int]:
+    return [row + index[0], *index[1:]] if index else []
+
+
 def _element(block: Piece, index: tuple[int, ...], row: int) -> str:
-    place = f"{block.name}{[row + index[0], *index[1:]] if index else ''}"
+    place = f"{block.name}{_whole_index(index, row) or ''}"
     got, want = block.got[index].item(), block.want[index].item()
     digits = 17 if block.got.dtype == torch.float64 else 9
     same = got == want or (math.isnan(got) and math.isnan(want))

@@ -7,7 +7,7 @@ HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 # The error of rounding is uniform within half a last place. Averaged over a binade, its root mean
 # square is this share of the unit roundoff.
-_TYPICAL_SHARE = 0.425
+TYPICAL_SHARE = 0.425
 _EXPONENT_BITS = 0x7FF << 52
 
 
@@ -36,7 +36,7 @@ def unit_roundoff(dtype: torch.dtype) -> float:
 
 def typical_rounding(dtype: torch.dtype) -> float:
     """Return the root mean square of the relative error of rounding to this dtype."""
-    return _TYPICAL_SHARE * unit_roundoff(dtype)
+    return TYPICAL_SHARE * unit_roundoff(dtype)
 
 
 def rounding(values: Tensor, dtype: torch.dtype) -> Tensor:

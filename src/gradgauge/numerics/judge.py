@@ -27,7 +27,13 @@ from gradgauge.numerics import policy
 from gradgauge.numerics.checks import Check, Limit
 from gradgauge.numerics.comparison import Errors, Piece, element_at, grade_exactly
 from gradgauge.numerics.diagnosis import Diagnosis, Evidence, diagnose
-from gradgauge.numerics.formats import is_narrow, last_place, precision, typical_rounding
+from gradgauge.numerics.formats import (
+    TYPICAL_SHARE,
+    is_narrow,
+    last_place,
+    precision,
+    typical_rounding,
+)
 from gradgauge.numerics.noise import Noise, spread_of, typical
 
 _ZERO = torch.zeros((), dtype=torch.float64)
@@ -70,6 +76,11 @@ def spreads_allowed(tests: float) -> float:
     """Return how many times its spread the worst of so many errors may be."""
     tail = policy.FALSE_ALARM_RATE / (2 * max(tests, 1))
     return policy.ESTIMATION_MARGIN * -NormalDist().inv_cdf(tail)
+
+
+def norm_limit(errors: float) -> float:
+    """Return how many times the noise the norm of so many independent errors may be."""
+    return policy.NORM_LIMIT * (1 + policy.NORM_LUCK / math.sqrt(errors))
 
 
 class Outcome(NamedTuple):
@@ -151,7 +162,7 @@ class Assessment:
     @cached_property
     def tests(self) -> dict[str, Outcome]:
         sums, count, peak = self._sums, self._count, self._peak
-        limit = policy.NORM_LIMIT * (1 + policy.NORM_LUCK / math.sqrt(self._independent_errors))
+        limit = norm_limit(self._independent_errors)
         norm, of_a_gain = (math.sqrt(each / count) for each in (sums.error, sums.signal))
         allowed = "two roundings" if peak is sums.if_rounded_once else "what rounding can do"
         return {
@@ -211,7 +222,7 @@ class Assessment:
         sums = self._sums
         enough = sums.needed_rounding >= policy.FEWEST_TO_SHOW_ONE_ROUNDING
         rounded_once = enough and sums.misrounded <= policy.MISROUNDED_SHARE * sums.needed_rounding
-        return sums.if_rounded_once if rounded_once else sums.usual
+        return sums.if_rounded_once if rounded_once and self._noise.roundings == 1 else sums.usual
 
     @property
     def _independent_errors(self) -> float:
@@ -254,6 +265,8 @@ class Assessment:
         own = typical_rounding(self._dtype) * math.sqrt(noise.roundings)
         floor = exact.abs().mul_(own).clamp_min_(noise.share() * size)
         floor.clamp_min_(noise.smallest(self._dtype))
+        if noise.slack is not None:
+            floor.clamp_min_(TYPICAL_SHARE * noise.slack.reshape(-1)[where].nan_to_num(0, 0, 0))
         spread = floor if self._measured is None else floor.maximum(self._measured[where])
         return _Block(error, exact, signal, size, floor, spread, where)
 
@@ -270,7 +283,8 @@ class Assessment:
         if not self._tests_bias:
             return
         of_rounding = (block.exact.to(self._dtype).double() - block.exact).nan_to_num_(0, 0, 0)
-        if is_narrow(self._dtype):
+        # In an update, a large old value hides how often the update itself was rounded.
+        if is_narrow(self._dtype) and self._start is None:
             # A value that the dtype nearly holds comes out right however often it is rounded.
             needed = of_rounding.abs() > last_place(block.exact, self._dtype) / 8
             sums.needed_rounding += int(needed.sum())

@@ -29,6 +29,7 @@ class Noise:
         jumps: How far each element jumps, as at a kink, within reach of rounding.
         least: An error that every element may have, however small it is.
         roundings: How often the stored result was rounded, as a weight is in every step.
+        slack: The most that those roundings can add up to in each element, if all go one way.
     """
 
     dtype: torch.dtype
@@ -37,6 +38,7 @@ class Noise:
     jumps: Tensor | None = None
     least: float = 0.0
     roundings: float = 1.0
+    slack: Tensor | None = None
 
     @property
     def sources(self) -> list[Sequence[Tensor]]:

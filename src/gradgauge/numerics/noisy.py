@@ -9,7 +9,8 @@ factor that a whole row shares moves that whole row. To show such factors, fused
 a layer norm are computed by their textbook formula.
 
 Sums are the exception. Their accumulators are taken to be float32 whatever the dtype, so that a
-narrow one stands out. Their error grows with the square root of the number of terms.
+narrow one stands out. Their error grows with the square root of the number of terms. Only a kernel
+that scatters its terms adds them in the result's own dtype, since it has no other place for them.
 """
 
 import math
@@ -52,6 +53,10 @@ _OWN_FORMULAS: dict[str, Callable[..., Any]] = {
     "_scaled_dot_product_flash_attention_for_cpu": attention,
     "_scaled_dot_product_flash_attention_for_cpu_backward": attention_backward,
 }
+_SCATTERS = re.compile(
+    r"_?(unsafe_)?(index_(add|put|put_impl|reduce)|scatter\w*|put|col2im|"
+    r"(embedding|unfold|upsample|\w*_pad\dd|\w*_pool\dd)\w*_backward)_?"
+)
 _ADDITIONS = re.compile(r"_?(foreach_)?(add|sub)_?")
 _POOL = 1 << 17
 _SAMPLED_TERMS = 4096
@@ -63,7 +68,13 @@ Source = Literal["inputs", "operations", "nearest", "both"]
 
 
 def is_exact(operation: Any) -> bool:
-    return bool(operation.is_view or _EXACT.fullmatch(operation.overloadpacket.__name__))
+    moves = operation.is_view or _EXACT.fullmatch(operation.overloadpacket.__name__)
+    return bool(moves) and not scatters(operation)
+
+
+def scatters(operation: Any) -> bool:
+    """Tell whether it may add several terms to one element of its result, one after the other."""
+    return bool(_SCATTERS.fullmatch(operation.overloadpacket.__name__))
 
 
 class Rounding:
@@ -89,7 +100,7 @@ class Rounding:
         untie: bool = False,
     ) -> None:
         self.dtype, self.source, self.seed, self.gain = dtype, source, seed, gain
-        self._accumulator, self._untie = accumulator or compute_dtype(dtype), untie
+        self.accumulator, self.untie = accumulator or compute_dtype(dtype), untie
         self._random = random.Random(seed)
         self._additions = WeakKeyDictionary[Any, int]()  # How many in a row made each storage.
 
@@ -97,7 +108,7 @@ class Rounding:
         """Give a float64 input the error of one rounding to `dtype`, in place, and return it."""
         if self.source in ("inputs", "both") and _is_dense_float(x):
             values, dtype = x.detach(), dtype or self.dtype
-            if self._untie:
+            if self.untie:
                 values.clamp_(-_ALMOST_INFINITE, _ALMOST_INFINITE)
             size = values.abs().nan_to_num_(0, 0, 0)
             if not values.all():
@@ -120,6 +131,8 @@ class Rounding:
             return run(args, kwargs)
         chain = max((self._additions.get(x.untyped_storage(), 0) for x in _floats(args)), default=0)
         textbook = self._by_formula(operation, args, kwargs, mode)
+        sums = not (is_exact(operation) or _is_pointwise(operation))
+        given = _copies((args, kwargs)) if sums and written_names(operation) else (args, kwargs)
         result = run(args, kwargs)
         made = _floats(args[0] if result is None else result)  # In-place foreach returns nothing.
         name = operation.overloadpacket.__name__
@@ -132,11 +145,11 @@ class Rounding:
             for x, value in zip(made, textbook, strict=False):
                 if x.shape == value.shape:
                     x.copy_(value.where(value.isfinite(), x))
-            if not textbook:
-                self._add_errors_of_sums(operation, args, kwargs, run, made)
+            if sums:
+                self._add_errors_of_sums(operation, given, run, made, first=len(textbook))
             for x in made[len(textbook) :]:
                 self._round(
-                    x, self._accumulator if chain > policy.LONGEST_NARROW_SUM else self.dtype
+                    x, self.accumulator if chain > policy.LONGEST_NARROW_SUM else self.dtype
                 )
         for x in made:
             self._additions[x.untyped_storage()] = chain
@@ -148,7 +161,7 @@ class Rounding:
         """Return a fused operation's results as a chain of simple, noisy operations gives them."""
         if (formula := _formula(operation)) is not None:
             if written_names(operation):  # Running statistics must be updated only once.
-                args, kwargs = map_tensors(Tensor.clone, (args, kwargs))
+                args, kwargs = _copies((args, kwargs))
             with suppress(Exception), mode:  # The operation itself then stands in.
                 results = _floats(formula(*args, **kwargs))
                 # What a kernel keeps for its backward pass may follow another convention.
@@ -169,28 +182,30 @@ class Rounding:
         x.add_(rounded.div_(scale).sub_(x).nan_to_num_(0, 0, 0), alpha=self._gain(dtype))
 
     def _add_errors_of_sums(
-        self, operation: Any, args: Any, kwargs: Any, run: Callable[..., Any], made: list[Tensor]
+        self, operation: Any, inputs: Any, run: Callable[..., Any], made: list[Tensor], first: int
     ) -> None:
-        given = [] if _is_pointwise(operation) else _floats((args, kwargs))
+        """The results before the `first` have come from a formula, which has added them."""
+        given, made = sorted(_floats(inputs), key=Tensor.numel)[-2:], made[first:]
         if not (given and made):
             return
-        terms, one = _terms(given, made[0]), typical_rounding(self._accumulator)
-        walk = one * math.sqrt(terms / 2)
-        drift = _one_way_error(max(given, key=Tensor.numel), terms, self._accumulator)
-        if max(walk, drift) < typical_rounding(self.dtype):
+        terms, accumulator = [_terms(given, x) for x in made], self.accumulator
+        if scatters(operation):  # On inputs of 1 it counts its own terms.
+            ones = _floats(run(*_map_floats(torch.ones_like, inputs)))
+            terms, accumulator = [max(float(x.max()), 1) for x in ones], self.dtype
+        walks = [typical_rounding(accumulator) * math.sqrt(n / 2) for n in terms]
+        drifts = [max(_one_way_error(x, n, accumulator) for x in given) for n in terms]
+        if max(*walks, *drifts) < typical_rounding(self.dtype):
             return
-        if not written_names(operation) and torch.Tag.nondeterministic_seeded not in operation.tags:
+        if torch.Tag.nondeterministic_seeded not in operation.tags:
             # Where the terms cancel, the error follows their size and not that of the result.
             def moved(x: Tensor) -> Tensor:
-                usable = _is_dense_float(x)
-                return (
-                    x.addcmul(x.nan_to_num(0, 0, 0), self._errors(x), value=walk) if usable else x
-                )
+                return x.addcmul(x.nan_to_num(0, 0, 0), self._errors(x), value=max(walks))
 
             with suppress(RuntimeError):  # They may have left its domain.
-                for x, value in zip(made, _floats(run(*map_tensors(moved, (args, kwargs))))):  # noqa: B905
-                    x.add_((value - x).nan_to_num_(0, 0, 0), alpha=self.gain)
-        for x in made:
+                values = _floats(run(*_map_floats(moved, inputs)))[first:]
+                for x, value, walk in zip(made, values, walks, strict=False):
+                    x.add_((value - x).nan_to_num_(0, 0, 0), alpha=self.gain * walk / max(walks))
+        for x, walk, drift in zip(made, walks, drifts, strict=False):
             shares = self._errors(x) * walk + self._random.choice((-1, 1)) * drift
             x.addcmul_(x.nan_to_num(0, 0, 0), shares, value=self.gain)
 
@@ -248,6 +263,14 @@ def _pool() -> Tensor:
     numbers = torch.rand(2 * _POOL, generator=generator, dtype=torch.float64).sub_(0.5)
     numbers.add_(numbers.sign(), alpha=0.5)
     return numbers.mul_(math.sqrt(len(numbers)) / finite_l2(numbers))
+
+
+def _copies(tree: Any) -> Any:
+    return map_tensors(Tensor.clone, tree)
+
+
+def _map_floats(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    return map_tensors(lambda x: change(x) if _is_dense_float(x) else x, tree)
 
 
 def _floats(tree: Any) -> list[Tensor]:

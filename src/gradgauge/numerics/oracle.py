@@ -18,12 +18,14 @@ from torch import Tensor
 
 from gradgauge.core.tensors import finite_l2, identical, masked_places
 from gradgauge.numerics import policy
-from gradgauge.numerics.bounds import Bound
+from gradgauge.numerics.bounds import Bound, NotFinite, by_norm
 from gradgauge.numerics.checks import Check, Limit
-from gradgauge.numerics.comparison import grade, grade_exactly
+from gradgauge.numerics.comparison import Piece, compare, grade_exactly
 from gradgauge.numerics.formats import (
     FLOAT8_DTYPES,
     is_narrow,
+    precision,
+    rounding,
     typical_rounding,
     unit_roundoff,
 )
@@ -72,10 +74,15 @@ class Result:
         pick: Takes the answers of a run, and gives the tensor that corresponds to `got`.
         start: For an update in place, the values before it.
         roundings: How often the stored result was rounded.
+        slack: The most that those roundings can add up to in each element. A tolerance applies
+            to the error beyond it. By default, it is one rounding of a narrow result.
         least: Gives an error that every element may have. It is called only after a miss.
         may_cancel: Whether the formula's intermediate results may lose any number of digits.
         must_be_finite: Fail a NaN or an infinity even where the exact answer has the same.
         tolerance: The share of its norm by which the user allows it to be off.
+        travelled: For an update in several steps, the sum of their norms, which is then the norm
+            that the tolerance is a share of.
+        most_runs: How many noisy runs the verdict is worth, where they are slow.
     """
 
     quantity: str
@@ -83,10 +90,13 @@ class Result:
     pick: Callable[[Answers], Any] | None = None
     start: Tensor | None = None
     roundings: float = 1.0
+    slack: Tensor | None = None
     least: Callable[[], float] = lambda: 0.0
     may_cancel: bool = True
     must_be_finite: bool = False
     tolerance: float | None = None
+    travelled: float | None = None
+    most_runs: float = math.inf
 
     def of(self, answers: Answers) -> Tensor | None:
         found = (
@@ -129,9 +139,9 @@ class Oracle:
             return self._judge_integers(result, got, exact)
         if got.dtype in FLOAT8_DTYPES:  # Beyond its range a cast may saturate or give NaN.
             exact = exact.masked_fill(exact.abs() > torch.finfo(got.dtype).max, math.nan)
-        if result.tolerance is not None:
-            return self._judge_by_tolerance(result, got, exact)
         start = None if result.start is None else _real(result.start)
+        if result.tolerance is not None:
+            return self._judge_by_tolerance(result, got, exact, start)
         for noise, doubt in self._noises(result, got, exact):
             if (found := Assessment(got, exact, noise, start)).used <= 1:
                 break
@@ -149,15 +159,16 @@ class Oracle:
     def _noises(self, result: Result, got: Tensor, exact: Tensor) -> Iterator[tuple[Noise, float]]:
         """Yield ever better estimates of the noise, each with how many times too low it can be."""
         own = torch.float32 if got.dtype in FLOAT8_DTYPES else got.dtype
-        yield Noise(own, roundings=result.roundings), math.inf
+        yield (noise := Noise(own, roundings=result.roundings, slack=result.slack)), math.inf
         dtype = self._as_written.precisions.get(result.quantity, own)
         trusted = _deviation(result.of(self._as_written.answers), exact)
-        noise = Noise(dtype, trusted=trusted, least=result.least(), roundings=result.roundings)
+        noise = replace(noise, dtype=dtype, trusted=trusted, least=result.least())
         yield noise, math.inf
         elements = sum(x.numel() for x in self.exact.values() if isinstance(x, Tensor))
         for stage in _STAGES[: self.stages]:
             runs = stage.operations + stage.inputs + 2 * stage.pairs
-            if stage.pairs > 1 and runs * elements > _MOST_ELEMENTS_KEPT:
+            too_large = stage.pairs > 1 and runs * elements > _MOST_ELEMENTS_KEPT
+            if too_large or runs > result.most_runs:
                 if noise.jumps is not None:  # So few runs cannot find every place that jumps.
                     yield replace(noise, jumps=noise.jumps.max().expand_as(exact)), 1
                 return
@@ -237,24 +248,39 @@ class Oracle:
         reason = "ties or rounding leave it a free choice"
         return Check(result.quantity, 0.0, skipped=reason, optional=True)
 
-    def _judge_by_tolerance(self, result: Result, got: Tensor, exact: Tensor) -> Check:
+    def _judge_by_tolerance(
+        self, result: Result, got: Tensor, exact: Tensor, start: Tensor | None
+    ) -> Check:
         """The user's tolerance replaces the three tests. Only noise that is larger adds to it."""
         assert result.tolerance is not None
-        bound = Bound(norm=result.tolerance, unit_roundoffs=policy.NORM_LIMIT)
-        for noise, _ in self._noises(result, got, exact):
-            spread, count = noise.measured(None), math.sqrt(got.numel())
-            size = max(
-                0.0 if spread is None else finite_l2(spread), noise.smallest(got.dtype) * count
-            )
-            allowed = policy.NORM_LIMIT * (1 + policy.NORM_LUCK / count) * size
-            further = [Limit("noise", allowed, "the norm of the error that rounding can cause")]
-            finite = result.must_be_finite
-            check = grade(
-                result.quantity, got, exact, bound, must_be_finite=finite, further_limits=further
-            )
-            if check.passed:
+        share = Bound(norm=result.tolerance, unit_roundoffs=policy.NORM_LIMIT).share(got.dtype)
+        exact, zero = exact.detach().double(), torch.zeros((), dtype=torch.float64)
+        if (slack := result.slack) is None:
+            slack = rounding(exact, got.dtype) if is_narrow(got.dtype) else zero
+        if (size := result.travelled) is None:
+            declared = by_norm(share, size := finite_l2(exact))
+        else:  # The slack stands for the roundings of the result.
+            share = result.tolerance * precision(got.dtype)
+            declared = by_norm(share, size, "the distance travelled, beyond rounding")
+        piece = Piece("", got, exact, slack, zero if start is None else start)
+        count, limit = math.sqrt(got.numel()), None
+        for noise, doubt in self._noises(result, got, exact):
+            moved = noise.smallest(got.dtype) * count
+            if (spread := noise.measured(None)) is not None:
+                beyond = spread if result.slack is None else (spread - slack / 2).clamp_min_(0)
+                moved = max(moved, finite_l2(beyond))
+            allowed = policy.NORM_LIMIT * (1 + policy.NORM_LUCK / count) * moved
+            if limit is None or limit.value != allowed:
+                limit = Limit("noise", allowed, "the norm of the error that rounding can cause")
+                limits = [declared, limit]
+                check = compare(result.quantity, [piece], limits, size, result.must_be_finite)
+            finite = check.finite_part if isinstance(check, NotFinite) else check
+            if finite.passed or (finite.bound_used > doubt and got.numel() >= _CHEAP_ELEMENTS):
                 break
-        return check
+        if check.passed or isinstance(check, NotFinite):
+            return check
+        found = Assessment(got, exact, noise, start).check(result.quantity)
+        return replace(check, cause=found.cause, diagnosis=found.diagnosis)
 
     def _run(
         self, dtype: torch.dtype, source: Source, seed: int, gain: float = 1.0, **more: Any

@@ -81,6 +81,20 @@ DERIVATIVE_SHARE = 1e-4
 # The same, for a forward pass that leaves torch and computes in float32.
 DERIVATIVE_SHARE_IN_FLOAT32 = 1e-2
 
+# Optimizers
+
+# A run of a thousand steps, or a step that iterates until it is content, may end this share of the
+# distance travelled away from the oracle. Measuring the noise of so much work would take minutes.
+MOST_DRIFT = 0.01
+# Stochastic rounding must keep updates that are smaller than a weight's last place. It may drift by
+# this share of the update, and lose that share. The second is larger, because a state in a half
+# type changes the size of a step by a few percent.
+STOCHASTIC_DRIFT = 0.05
+STOCHASTIC_LOSS = 0.15
+# In training, an optimizer may fall short by this share of the oracle's progress in the logarithm
+# of the loss. A state in a half type costs a right optimizer some of it.
+TRAINING_SHORTFALL = 0.1
+
 # Two versions
 
 # Another seed moves a result by a distance that is itself a matter of chance. Two versions may be
