@@ -181,14 +181,14 @@ class OptimizerRoutine(Routine):
 
     Args:
         tolerance: The share of the update's norm that its error may take in float32, beyond the
-            rounding of the weights.
+            rounding of the weights. Without one, the update is held to its measured noise.
         master_weight_key: The entry of the oracle's state, if any, that holds the running weights
             in place of the parameter. Variants must keep it in float32 or wider.
         drift_baseline: The name of a variant. From 1,000 steps on, no variant may drift more than
             twice as far as it does.
         unit_roundoffs: For optimizers that keep their state in the tested dtype. The tolerance is
-            then at least this many of its unit roundoffs, and at least what rounding the
-            gradients does to the oracle's own path.
+            then at least this many of its unit roundoffs, and the noise is that of
+            working in that dtype.
         weight_roundings: How often one step may round each weight.
         shares_state: Whether the oracle can load a variant's `state_dict`, so that single steps
             can be checked from the same state.
@@ -206,7 +206,7 @@ class OptimizerRoutine(Routine):
     ... )
     """
 
-    tolerance: float
+    tolerance: float | None = None
     master_weight_key: str | None = None
     drift_baseline: str | None = None
     unit_roundoffs: float = 0

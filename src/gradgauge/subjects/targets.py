@@ -14,7 +14,6 @@ from gradgauge.core.torch_internals import leaves
 from gradgauge.declarations.variant import Variant
 
 Target = Callable[..., Any] | str
-TOLERANCE = 1e-5
 ROUNDING_ALONE = (
     "The oracle is the subject's own float64 run, so of the arithmetic this checks rounding alone, "
     "and would pass a wrong formula. Name a trusted implementation with --against."

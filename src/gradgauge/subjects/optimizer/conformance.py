@@ -4,34 +4,29 @@ import inspect
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from gradgauge.cases import Setting
 from gradgauge.core.call import DTYPES
 from gradgauge.core.errors import Unavailable, describe
-from gradgauge.core.tensors import all_finite
-from gradgauge.core.torch_internals import leaves
+from gradgauge.core.tensors import all_finite, finite_l2
 from gradgauge.declarations.routine import OptimizerRoutine
 from gradgauge.declarations.scenario import Scenario, Usage
 from gradgauge.declarations.variant import Variant
 from gradgauge.numerics import policy
 from gradgauge.numerics.arithmetic import uncompiled
-from gradgauge.numerics.bounds import NotFinite, by_norm
-from gradgauge.numerics.checks import WORST, Check, Limit
-from gradgauge.numerics.formats import HALF_DTYPES, unit_roundoff
+from gradgauge.numerics.checks import WORST, Check
+from gradgauge.numerics.formats import HALF_DTYPES
 from gradgauge.subjects.optimizer import fitting, invariants, low_precision, probing, training
 from gradgauge.subjects.optimizer.building import is_refusal
 from gradgauge.subjects.optimizer.conventions import check_conventions
 from gradgauge.subjects.optimizer.driver import OptimizerDriver
-from gradgauge.subjects.optimizer.sensitivity import Sensitivity
+from gradgauge.subjects.optimizer.one_step import check_single_steps
+from gradgauge.subjects.optimizer.reference import Reference, Standard, weights_of
 from gradgauge.subjects.optimizer.sharding import sharded_weights
 from gradgauge.subjects.optimizer.side_effects import check_side_effects
-from gradgauge.subjects.optimizer.single_steps import check_single_steps
 from gradgauge.subjects.optimizer.stepping import Setup, Stepper, step_count
-from gradgauge.subjects.optimizer.trajectory import MOST_DRIFT, Grade, Path
 
 # For an optimizer that broke by accident in every rehearsal. Its cases then show how.
 _USUAL: Usage = {
@@ -82,18 +77,15 @@ class ConformanceDriver(OptimizerDriver):
 
     def _end_before_it_runs_away(self) -> None:
         """Under a gradient that never turns, some optimizers rightly take ever larger steps."""
-        stops = list(self._path)
+        path, start = self._reference.path, self._reference.start
+        stops, moved = list(path), {n: finite_l2(at.weights - start) for n, at in path.items()}
         for earlier, stop, later in zip(stops, stops[1:], stops[2:], strict=False):
-            before, now, then = (self._path[step] for step in (earlier, stop, later))
-            explodes = now.displacement > _EXPLOSION * before.displacement > 0
-            overflows = explodes and all_finite(now.weights) and not all_finite(then.weights)
-            if stop >= _SHORTEST_RUN and (then.displacement > _RUNAWAY or overflows):
+            explodes = moved[stop] > _EXPLOSION * moved[earlier] > 0
+            overflows = all_finite(path[stop].weights) and not all_finite(path[later].weights)
+            if stop >= _SHORTEST_RUN and (moved[later] > _RUNAWAY or (explodes and overflows)):
                 self.call = fitting.first_steps(self.call, stop)
-                self._path = {step: at for step, at in self._path.items() if step <= stop}
+                self._reference.path = {step: at for step, at in path.items() if step <= stop}
                 return
-
-    def _allow_for_the_gradients(self) -> None:
-        """`_sensitivity` covers this, and only where it is needed."""
 
     def checks(self, variant: Variant, *, thorough: bool) -> list[Check]:
         if reason := self._inapplicable or self._lacks_a_closure(variant):
@@ -116,26 +108,15 @@ class ConformanceDriver(OptimizerDriver):
         if self.scenario.study == "sharding":
             if isinstance(weights := sharded_weights(setup), str):
                 return [Check("sharding", WORST, weights)]
-            return [self._grade_last("sharding", weights)]
+            return [self._reference.judge("sharding", weights)]
         return super().check_thoroughly(variant)
 
-    def _judge(self, variant: Variant, grade: Grade) -> list[Check]:
-        check = grade(self._path)
+    def _along_the_path(self, variant: Variant, check: Check, diverged: list[int]) -> list[Check]:
         if self._has_no_oracle and check.passed:
             return [Check.unchecked(check.quantity, _NO_ORACLE)]
-        if check.passed or (isinstance(check, NotFinite) and check.finite_part.passed):
+        if not diverged:
             return [check]
-        check = self._sensitivity.allowed_for(grade)
-        if not (stops := [stop for stop in self._path if self._sensitivity.diverges(stop)]):
-            return [check]
-        single = check_single_steps(
-            self.routine,
-            self._setup(variant),
-            replace(self._oracle(), jitter=self._jitter),
-            stops,
-            self.dtype,
-            self._tolerance,
-        )
+        single = check_single_steps(self._reference.standard, self._setup(variant), diverged)
         # The distance between two right paths says nothing, so it must not count as an error.
         return [single, replace(check.without_errors() if check.passed else check, optional=True)]
 
@@ -153,7 +134,7 @@ class ConformanceDriver(OptimizerDriver):
     def _studies(self, stepper: Stepper) -> Iterator[Check]:
         study, oracle, usage = self.scenario.study, self._oracle(), self._usage
         if study == "rounding":
-            (got,), (want,) = stepper.weights, self._path[stepper.taken].weights
+            (got,), want = stepper.weights, self._reference.path[stepper.taken].weights
             yield low_precision.check_rounding(stepper.setup, got, want, usage["random"])
         if study == "conventions":
             yield from check_conventions(stepper.setup)
@@ -164,55 +145,31 @@ class ConformanceDriver(OptimizerDriver):
                 found = [invariants.check_descent(oracle, usage)] if study == "descent" else []
                 found += [invariants.check_rate(oracle, usage)] if study == "rate" else []
                 if self.scenario.groups:
-                    found.append(invariants.check_grouping(oracle, usage, self._grade_last))
+                    found.append(invariants.check_grouping(oracle, usage, self._reference.judge))
             yield from found
 
     def _check_evaluation(self, stepper: Stepper) -> Iterator[Check]:
-        """The weights that `eval()` gives, and those that `train()` then brings back."""
-        oracle, last = Stepper(self._oracle()), stepper.taken
+        """Judge the weights that `eval()` gives, and those that `train()` then brings back."""
+        training = self._reference
+        if not (training.stepper.has_modes and training.judge("", stepper.weights).passed):
+            return
+
+        def in_eval_mode(oracle: Stepper) -> dict[str, Tensor]:
+            oracle.set_mode("eval")
+            return weights_of(oracle)
+
+        start, stops = self.call.inputs["weights"], [stepper.taken]
         with uncompiled():
-            oracle.advance_to(last)
-        if oracle.has_modes and self._grade_last("", stepper.weights).passed:
-            for mode in ("eval", "train"):
-                stepper.set_mode(mode)
-                oracle.set_mode("eval")
-                want = [w.double() for w in oracle.weights] if mode == "eval" else None
-                yield self._grade_last(f"weights after {mode}()", stepper.weights, want)
+            evaluating = Reference(training.standard, start, stops, read=in_eval_mode)
+        for mode, reference in (("eval", evaluating), ("train", training)):
+            stepper.set_mode(mode)
+            yield reference.judge(f"weights after {mode}()", stepper.weights)
 
-    def _grade_last(
-        self, quantity: str, weights: list[Tensor], want: list[Tensor] | None = None
-    ) -> Check:
-        def grade(path: Path) -> Check:
-            last = path[max(path)]
-            return replace(last, weights=want or last.weights).grade(
-                quantity, weights, self._tolerance
-            )
-
-        return self._sensitivity.allowed_for(grade)
-
-    @cached_property
-    def _sensitivity(self) -> Sensitivity:
-        def oracle(seed: int) -> Stepper:
-            plain = replace(self.scenario.plain(), seed=self.seed + seed)
-            return Stepper(replace(self._oracle(), scenario=plain, jitter=self._jitter))
-
-        return Sensitivity(self._path, oracle, self.dtype, self._float32_options)
-
-    def _float32_options(self, travelled: float) -> list[Limit]:
-        """A kernel that holds a decay rate in float32 has few digits left of 1 minus that."""
-        groups = Stepper(self._oracle()).optimizer.param_groups
-        rates = [x for x in leaves(groups) if isinstance(x, float) and 0.9 < x < 1]
-        if self.routine.oracle_is_subject or not rates:
-            return []
-        share = unit_roundoff(torch.float32) / (1 - max(rates))
-        return [
-            by_norm(share, travelled, f"the distance travelled, as {max(rates)} in float32 costs")
-        ]
-
-    @property
-    def _tolerance(self) -> float:
-        """Where a step iterates until it is content, rounding decides when that is."""
-        return max(super()._tolerance, MOST_DRIFT * fitting.iterates(self._usage))
+    def _standard(self) -> Standard:
+        standard = super()._standard()
+        if fitting.iterates(self._usage):  # Rounding decides when such a step is content.
+            return replace(standard, tolerance=max(standard.tolerance or 0, policy.MOST_DRIFT))
+        return standard
 
     @property
     def _has_no_oracle(self) -> bool:

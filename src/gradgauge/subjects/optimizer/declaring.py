@@ -23,10 +23,7 @@ from gradgauge.subjects.optimizer.building import AnyOptimizer, parameters
 from gradgauge.subjects.optimizer.options import Options, find_options
 from gradgauge.subjects.optimizer.probing import probe
 from gradgauge.subjects.optimizer.scenarios import hard_inputs
-from gradgauge.subjects.targets import TOLERANCE, Targets, load_or_refuse
-
-# Of the tested dtype. Without a peer to show what is usual, there must be room for it.
-_ROUNDINGS_WITH_PEER, _ROUNDINGS_ALONE = 4, 16
+from gradgauge.subjects.targets import Targets, load_or_refuse
 
 
 class Found(TypedDict, total=False):
@@ -77,9 +74,7 @@ def declare_optimizer(
         )
     return OptimizerRoutine(
         **declaration,
-        tolerance=targets.tolerance or TOLERANCE,
-        unit_roundoffs=_ROUNDINGS_ALONE if targets.against is None else _ROUNDINGS_WITH_PEER,
-        weight_roundings=3,  # The factor of a weight decay, its product, and the update.
+        tolerance=targets.tolerance,
         shares_state=False,
         usual_dtypes=workloads[0].dtypes,
         workloads=workloads,

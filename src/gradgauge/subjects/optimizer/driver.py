@@ -1,32 +1,35 @@
-"""Checking an optimizer. It is judged on its update, since the weights' size hides a wrong step."""
+"""Timing and checking the variants of an `OptimizerRoutine` on one workload."""
 
 import math
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from gradgauge.cases import Setting
+from gradgauge.core.tensors import all_finite
 from gradgauge.core.torch_internals import negate_all
 from gradgauge.declarations.routine import OptimizerRoutine
 from gradgauge.declarations.variant import Variant
 from gradgauge.numerics.bounds import Bound
-from gradgauge.numerics.checks import Check, Limit, worst_of_each
-from gradgauge.numerics.formats import HALF_DTYPES, unit_roundoff
+from gradgauge.numerics.checks import Check, worst_of_each
+from gradgauge.numerics.formats import compute_dtype, precision
 from gradgauge.subjects.driver import Driver, Outputs, Prepared
-from gradgauge.subjects.optimizer import cycles, trajectory
+from gradgauge.subjects.optimizer import cycles
 from gradgauge.subjects.optimizer.one_step import check_one_step
+from gradgauge.subjects.optimizer.reference import Reference, Standard, joined
 from gradgauge.subjects.optimizer.resuming import Resuming
 from gradgauge.subjects.optimizer.stepping import Setup, Stepper, step_count
+from gradgauge.subjects.optimizer.trajectory import FEW_RUNS, LONG_RUN, Drift, checkpoints
 
 _STEPS_AFTER_RESUMING = 3
-TIMES_THE_SENSITIVITY = 4
+_MEASURES_SHARPNESS = "ordinary"
 
 
 class OptimizerDriver(Driver[OptimizerRoutine]):
-    _path: trajectory.Path
+    _reference: Reference
 
     def __init__(self, routine: OptimizerRoutine, setting: Setting, seed: int) -> None:
         super().__init__(routine, setting, seed)
@@ -65,12 +68,7 @@ class OptimizerDriver(Driver[OptimizerRoutine]):
         )
 
     def consult_oracle(self) -> None:
-        oracle, start = self._oracle(), self.call.inputs["weights"]
-        self._path = trajectory.follow(Stepper(oracle), self._stops(), start, self.routine)
-        if self.dtype in HALF_DTYPES:
-            trajectory.allow_for_storage(self._path, Stepper(oracle))
-        if self.routine.unit_roundoffs:
-            self._allow_for_the_gradients()
+        self._reference = Reference(self._standard(), self.call.inputs["weights"], self._stops())
 
     def outputs(self, variant: Variant, *, exact: bool = False, chance: int = 0) -> Outputs:
         setup = self._setup(variant)
@@ -89,50 +87,42 @@ class OptimizerDriver(Driver[OptimizerRoutine]):
 
     def _stops(self) -> list[int]:
         steps = step_count(self.call)
-        return trajectory.checkpoints(steps) if "history" in self.call.inputs else [steps]
-
-    def _allow_for_the_gradients(self) -> None:
-        oracle = Stepper(replace(self._oracle(), jitter=self._jitter))
-        origin = f"{TIMES_THE_SENSITIVITY} times what rounding the gradients does to the oracle"
-        for stop, waypoint in self._path.items():
-            moved = TIMES_THE_SENSITIVITY * waypoint.distance(oracle.advance_to(stop))
-            if math.isfinite(moved):
-                waypoint.further_limits.append(Limit("sensitivity", moved, origin))
+        return checkpoints(steps) if "history" in self.call.inputs else [steps]
 
     def check(self, variant: Variant) -> list[Check]:
-        steps, weights = step_count(self.call), self._setup(variant).run()
-        return self._judge(
-            variant,
-            partial(
-                self._grade, f"update over {steps} steps", weights, self._must_be_finite(variant)
-            ),
-        )
+        quantity, weights = f"update over {step_count(self.call)} steps", self._setup(variant).run()
+        check = self._reference.judge(quantity, weights, **self._how(variant))
+        diverged = self._reference.diverges(check, last := step_count(self.call))
+        return self._along_the_path(variant, check, [last] * diverged)
 
     def check_thoroughly(self, variant: Variant) -> list[Check]:
         steps, stepper = step_count(self.call), Stepper(setup := self._setup(variant))
         after = self.scenario.resumes or [max(steps - _STEPS_AFTER_RESUMING, 1)]
-        drift = trajectory.Drift(self._path, self._tolerance, self._must_be_finite(variant))
-        resuming, checks = Resuming(setup, after), []
+        reference, how = self._reference, self._how(variant)
+        sharpness = variant.role == "subject" and self.workload.name == _MEASURES_SHARPNESS
+        drift = Drift(reference, sharpness=sharpness, **how)
+        resuming, checks = Resuming(setup, after), list[Check]()
         for step in range(1, steps + 1):
             resuming.before_a_step(stepper)
-            if self.routine.shares_state and step in self._path:
-                checks += check_one_step(self.routine, stepper, self._oracle(), self.dtype)
+            if self.routine.shares_state and step in reference.path:
+                failed = {check.quantity for check in checks if not check.passed}
+                found = check_one_step(reference.standard, stepper, self.dtype, how["most_runs"])
+                checks += [check for check in found if check.quantity not in failed]
             else:
-                stepper.step(watch=step in self._path)
+                stepper.step(watch=step in reference.path)
             drift.observe(step, stepper.weights)
             if drift.broke_down and not self.routine.bound_from:  # Nothing could excuse it.
                 break
         else:
             checks += resuming.verdict(stepper.weights)
-
-        def grade(path: trajectory.Path) -> Check:
-            return drift.under(path).verdict(self._baseline_drift, self.routine.drift_baseline)
-
+        verdict = drift.verdict(self._baseline_drift, self.routine.drift_baseline)
+        path = self._along_the_path(variant, verdict, drift.diverged)
         further = [replace(check, optional=True) for check in worst_of_each(checks)]
-        return self._conclude(variant, stepper, self._judge(variant, grade), further)
+        return self._conclude(variant, stepper, path, further)
 
-    def _judge(self, variant: Variant, grade: trajectory.Grade) -> list[Check]:
-        return [grade(self._path)]
+    def _along_the_path(self, variant: Variant, check: Check, diverged: list[int]) -> list[Check]:
+        """Return the checks of the weights, given the stops at which the path says nothing."""
+        return [check]
 
     def _conclude(
         self, variant: Variant, stepper: Stepper, path: list[Check], further: list[Check]
@@ -148,22 +138,24 @@ class OptimizerDriver(Driver[OptimizerRoutine]):
     def exercise(self, variant: Variant) -> None:
         self._setup(variant).run()
 
-    def _must_be_finite(self, variant: Variant) -> bool:
-        return self.is_own_oracle(variant) and not self.scenario.invented
+    def _how(self, variant: Variant) -> dict[str, Any]:
+        """Return the fields of `Result` that depend on the variant."""
+        # Peers often break in a half type, and their failures do not fail the run.
+        most_runs = math.inf if variant.role == "subject" else FEW_RUNS
+        finite = self.is_own_oracle(variant) and not self.scenario.invented
+        return {"must_be_finite": finite, "most_runs": most_runs}
 
-    def _grade(
-        self, quantity: str, weights: list[Tensor], finite: bool, path: trajectory.Path
-    ) -> Check:
-        return path[max(path)].grade(quantity, weights, self._tolerance, finite)
-
-    @property
-    def _jitter(self) -> float:
-        return self.routine.unit_roundoffs * unit_roundoff(self.dtype) / TIMES_THE_SENSITIVITY
-
-    @property
-    def _tolerance(self) -> float:
-        bound = Bound(norm=self.routine.tolerance, unit_roundoffs=self.routine.unit_roundoffs)
-        return bound.share(self.dtype)
+    def _standard(self) -> Standard:
+        routine, tolerance, trusted = self.routine, self.routine.tolerance, None
+        if tolerance is not None:
+            bound = Bound(norm=tolerance, unit_roundoffs=routine.unit_roundoffs)
+            tolerance = bound.share(self.dtype) / precision(self.dtype)
+        if routine.bound_from:
+            with suppress(Exception):  # It has its own row to say why.
+                trusted = self._setup(routine.variant(routine.bound_from))
+        narrow_state = routine.unit_roundoffs or routine.usage or tolerance is None
+        work = self.dtype if narrow_state else compute_dtype(self.dtype)
+        return Standard(routine, self._oracle(), work, tolerance, trusted)
 
     def _oracle(self) -> Setup:
         plain = self.scenario.plain()
@@ -176,10 +168,12 @@ class OptimizerDriver(Driver[OptimizerRoutine]):
 
     @cached_property
     def _baseline_drift(self) -> dict[int, float]:
-        """The drift of the variant that sets the limit for long runs, where it can run."""
-        name, long = self.routine.drift_baseline, step_count(self.call) >= trajectory.LONG_RUN
+        """The drift of the variant that sets the limit for long runs, as far as it is finite."""
+        name, long, drift = self.routine.drift_baseline, step_count(self.call) >= LONG_RUN, {}
         if name and long and (variant := self.routine.variant(name)).takes(self.options):
             with suppress(Exception):  # It has its own row to say why.
                 stepper = Stepper(self._setup(variant))
-                return {n: at.distance(stepper.advance_to(n)) for n, at in self._path.items()}
-        return {}
+                for stop in self._reference.path:
+                    if all_finite(weights := stepper.advance_to(stop)):
+                        drift[stop] = self._reference.distance(joined(weights), stop)
+        return drift

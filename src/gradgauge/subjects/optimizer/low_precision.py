@@ -8,21 +8,16 @@ from torch import Tensor
 
 from gradgauge.core.call import Call
 from gradgauge.core.tensors import all_finite, identical, l2
+from gradgauge.numerics import policy
 from gradgauge.numerics.arithmetic import uncompiled
 from gradgauge.numerics.chance import GlobalGenerator
 from gradgauge.numerics.checks import Check, Limit
+from gradgauge.numerics.judge import spreads_allowed
 from gradgauge.subjects.optimizer.stepping import Setup, Stepper, step_count
 
 QUANTITY = "rounding"
 # Of a weight's size. It is under half of the last place in both half types.
 _STEP = 2.0**-12
-_STANDARD_ERRORS = 6
-# As shares of the update. The state's own rounding changes the size of a step by a few percent.
-_MOST_BIAS, _MOST_LOST = 0.05, 0.15
-# Rounding to nearest can be biased by no more than the update that it loses. Truncation is biased
-# by half of the last place in each step.
-_TIMES_THE_UPDATE, _OF_THE_LAST_PLACE = 1.5, 0.1
-_TIMES_A_RANDOM_WALK = 2
 
 
 def with_small_updates(oracle: Setup) -> Call:
@@ -47,18 +42,27 @@ def check_rounding(setup: Setup, got: Tensor, want: Tensor, random_anyway: bool)
     parts = torch.linalg.pinv(directions) @ error
     rest = l2(error - directions @ parts) / math.sqrt(len(error))
     along, away, up = (parts / size).tolist()
-    chance = _STANDARD_ERRORS * rest / size / math.sqrt(len(error))
+    chance = spreads_allowed(len(parts)) * rest / size / math.sqrt(len(error))
     bias, way = max((abs(away), "away from zero" if away > 0 else "towards zero"),
                     (abs(up), "upwards" if up > 0 else "downwards"))  # fmt: skip
 
-    allowed = _TIMES_THE_UPDATE + _OF_THE_LAST_PLACE * last_place * steps / size
+    # Rounding to nearest can be biased by the whole update that it loses. Truncation is biased by
+    # half of the last place in each step.
+    allowed = 1 + policy.BIAS_ROUNDINGS * last_place * steps / size
     draws, stochastic = (False, False) if random_anyway else _randomness(setup)
-    tests = [(bias, _MOST_BIAS if stochastic else allowed, f"{way} by {bias:.0%} of the update")]
+    allowed = policy.STOCHASTIC_DRIFT if stochastic else allowed
+    tests = [(bias, allowed, f"{way} by {bias:.0%} of the update")]
     if stochastic:
         verb = "loses" if along < 0 else "adds"
-        tests.append((abs(along), _MOST_LOST, f"so that it {verb} {abs(along):.0%} of the update"))
+        tests.append(
+            (
+                abs(along),
+                policy.STOCHASTIC_LOSS,
+                f"so that it {verb} {abs(along):.0%} of the update",
+            )
+        )
     if draws:
-        walk = _TIMES_A_RANDOM_WALK * math.sqrt(last_place / size) + 2
+        walk = policy.NORM_LIMIT * (math.sqrt(last_place / size) + 1)
         tests.append((rest / size, walk, "in each weight, as if every step drew the same numbers"))
     found, limit, words = max(tests, key=lambda test: test[0] / (test[1] + chance))
     return Check(

@@ -29,7 +29,7 @@ class Checkpoint:
     taken: int
     weights: list[Tensor]
     state: Any  # After it has been through a file.
-    needs_pickle: bool
+    needs_pickle: bool = False
 
     @classmethod
     def of(cls, stepper: Stepper) -> "Checkpoint":

@@ -5,7 +5,7 @@ import math
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -17,7 +17,9 @@ from gradgauge.core.call import Call, copy_to
 from gradgauge.core.layouts import in_one_buffer, lay_out
 from gradgauge.core.tensors import identical
 from gradgauge.declarations.scenario import ONE_BUFFER, Scenario
+from gradgauge.numerics.arithmetic import in_float64
 from gradgauge.numerics.formats import compute_dtype
+from gradgauge.numerics.noisy import Rounding
 
 # Without a history: enough for every piece of state to be written, read back and used.
 _SHORT_RUN = 3
@@ -38,7 +40,7 @@ class Setup:
     dtype: torch.dtype | None = None  # Without one, each weight keeps its own.
     device: str = "cpu"
     scenario: Scenario = field(default_factory=Scenario)
-    jitter: float = 0.0  # Gradients move by up to this share.
+    rounding: Rounding | None = None  # Makes it a noisy run.
     sign: int = 1  # Of the gradients.
     # An eps that it takes from `torch.finfo` is this dtype's, or it would be another algorithm.
     poses_as: torch.dtype | None = None
@@ -56,7 +58,6 @@ class Stepper:
         self.taken, self.kept_gradients = taken, True
         self.closure_calls: list[tuple[bool, Tensor]] = []  # The last step's grad modes and losses.
         self.returned: Any = None
-        self._chance = torch.Generator().manual_seed(0)
         given = weights or self._inputs["weights"]
         self.memory = _laid_out(
             [copy_to(w, setup.dtype or w.dtype, setup.device) for w in given], self.scenario.layout
@@ -97,12 +98,12 @@ class Stepper:
         """Whether its gradients depend on the weights."""
         return self.scenario.gradients in ("closure", "graph")
 
-    def step(self, gradient_factor: float = 1.0, *, watch: bool = False) -> None:
-        """With `watch`, `kept_gradients` tells afterwards whether it left them alone."""
+    def step(self, *, watch: bool = False) -> None:
+        """Take one step. With `watch`, `kept_gradients` then says whether it left them alone."""
         with self._posing():
-            self._step(gradient_factor, watch)
+            self._step(watch)
 
-    def _step(self, gradient_factor: float, watch: bool) -> None:
+    def _step(self, watch: bool) -> None:
         scenario, overflows = self.scenario, self.taken in self.scenario.overflows
         if scenario.added_at and scenario.added_at == self.taken:
             self._add_group()
@@ -114,16 +115,21 @@ class Stepper:
             self._scaler.step(self.optimizer)
             self._scaler.update()
         elif scenario.gradients == "closure" or (scenario.closure and scenario.is_plain):
-            self.feed(gradient_factor)  # SAM needs a first pass before it is called.
-            self.returned = self.optimizer.step(self._closure)
+            self.feed()  # SAM needs a first pass before it is called.
+            self._call_the_optimizer(self._closure)
         elif scenario.closure:
-            self.returned = self.optimizer.step(self._closure)
+            self._call_the_optimizer(self._closure)
         elif not overflows:
-            self.feed(gradient_factor)
+            self.feed()
             given = self._held_gradients() if watch else None
-            self.optimizer.step()
+            self._call_the_optimizer()
             self.kept_gradients &= not watch or identical(given, self._held_gradients())
         self.taken += 1
+
+    def _call_the_optimizer(self, *closure: Callable[[], Tensor]) -> None:
+        rounding = self.setup.rounding
+        with in_float64(rounding=rounding) if rounding else nullcontext():
+            self.returned = self.optimizer.step(*closure)
 
     def advance_to(self, step: int) -> list[Tensor]:
         while self.taken < step:
@@ -218,8 +224,8 @@ class Stepper:
             grad = param.grad + grad.to(param.grad)
         # In place, because optimizers that pack their gradients would miss a new tensor.
         held = param.grad.detach().copy_(grad)
-        if jitter := self.setup.jitter:
-            held *= torch.empty_like(param).uniform_(1 - jitter, 1 + jitter, generator=self._chance)
+        if self.setup.rounding:
+            self.setup.rounding.perturb(held)
         if factor != 1:
             held *= factor
 

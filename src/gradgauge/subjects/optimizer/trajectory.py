@@ -1,160 +1,65 @@
-"""The oracle's path, and how far an optimizer strays from it."""
+"""How far an optimizer strays from the oracle's path, step by step."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradgauge.core.tensors import all_finite, finite_l2, in_blocks, l2, ratio
-from gradgauge.declarations.routine import OptimizerRoutine
-from gradgauge.numerics.bounds import NotFinite, by_norm
+from gradgauge.core.tensors import all_finite, finite_l2, ratio
+from gradgauge.numerics import policy
+from gradgauge.numerics.bounds import NotFinite
 from gradgauge.numerics.checks import Check, Limit, worst
-from gradgauge.numerics.comparison import Piece, compare
-from gradgauge.numerics.formats import compute_dtype, rounding, unit_roundoff
-from gradgauge.subjects.optimizer.stepping import Stepper
+from gradgauge.numerics.formats import TYPICAL_SHARE
+from gradgauge.subjects.optimizer.reference import Reference, joined
 
-# What the arithmetic of one step may cost.
-ROUNDINGS_PER_STEP = 4
-# From this many steps on, the routine's `drift_baseline` sets the limit.
+QUANTITY = "drift"
+# A run of so many steps is held to `policy.MOST_DRIFT`, and to the routine's `drift_baseline`.
 LONG_RUN = 1000
-_TIMES_THE_BASELINE = 2
-# However badly the baseline does, the drift stays within this share of the distance travelled.
-MOST_DRIFT = 0.01
-# Rounding errors are uniform within half a unit in the last place, which makes their root mean
-# square this share of the bound on them.
-_TYPICAL_ROUNDING = 0.42
-
-
-@dataclass(frozen=True)
-class Waypoint:
-    start: list[Tensor]  # In the tested dtypes.
-    weights: list[Tensor]
-    slack: list[Tensor]  # What the rounding of each weight may have added up to.
-    travelled: float  # The sum of the norms of the steps so far.
-    steps: int
-    further_limits: list[Limit] = field(default_factory=list)
-
-    def grade(
-        self, quantity: str, weights: list[Tensor], tolerance: float, must_be_finite: bool = False
-    ) -> Check:
-        tensors = zip(weights, self.weights, self.slack, self.start, strict=True)
-        pieces = (Piece(f"weights[{index}]", *each) for index, each in enumerate(tensors))
-        limit = by_norm(tolerance, self.travelled, "the distance travelled, beyond rounding")
-        limits = [limit, *self.further_limits]
-        return compare(quantity, pieces, limits, self.travelled, must_be_finite)
-
-    def distance(self, weights: list[Tensor]) -> float:
-        """It is infinite if either side is not finite."""
-        pairs = zip(weights, self.weights, strict=True)
-        total = math.hypot(*(l2(got.cpu() - want) for got, want in pairs))
-        return math.inf if math.isnan(total) else total
-
-    @property
-    def displacement(self) -> float:
-        pairs = zip(self.weights, self.start, strict=True)
-        return math.hypot(*(finite_l2(now - then) for now, then in pairs))
-
-    @property
-    def rounding_drift(self) -> float:
-        """The drift to expect from rounding alone, as a random walk."""
-        return _TYPICAL_ROUNDING * math.hypot(*map(finite_l2, self.slack)) / math.sqrt(self.steps)
-
-
-Path = dict[int, Waypoint]  # By the number of the step.
-Grade = Callable[[Path], Check]
+# One noisy run of each kind is enough for a norm, unless a sign flips.
+FEW_RUNS = 2
+_FIGURES = ("error", "noise_floor", "largest_error", "ulps", "msprobe")
 
 
 def checkpoints(steps: int) -> list[int]:
-    """1, 2, 3, 5, 7, 10, 20, 30 and so on, and the last step."""
+    """Return 1, 2, 3, 5, 7, 10, 20, 30 and so on, and the last step."""
     marks = (digit * 10**power for power in range(7) for digit in (1, 2, 3, 5, 7))
     return [mark for mark in marks if mark < steps] + [steps]
 
 
-def follow(
-    oracle: Stepper, stops: list[int], start: list[Tensor], routine: OptimizerRoutine
-) -> Path:
-    """Run the oracle, and add up what rounding to the dtypes of `start` may cost on the way."""
-    before = [w.to(torch.float64, copy=True) for w in oracle.weights]
-    totals, key = [torch.zeros_like(w) for w in before], routine.master_weight_key
-    path, travelled, first = {}, 0.0, oracle.taken
-    while oracle.taken < stops[-1]:
-        oracle.step()
-        weights = [weight.double() for weight in oracle.weights]
-        masters = [oracle.optimizer.state[p].get(key) if key else None for p in oracle.params]
-        tensors, moved = list(zip(totals, weights, masters, start, strict=True)), 0.0
-        for (total, weight, master, like), old in zip(tensors, before, strict=True):
-            held = weight if master is None else master
-            for part, values, now, earlier in in_blocks(total, held, weight, old):
-                moved = math.hypot(moved, finite_l2(now - earlier))
-                earlier.copy_(now)
-                if master is None:
-                    step = rounding(values.abs().add_(part), like.dtype)
-                    part.add_(step, alpha=routine.weight_roundings)
-                else:
-                    part.add_(rounding(values, compute_dtype(like.dtype)))
-        travelled += moved
-        if oracle.taken in stops:
-            keep = Tensor.detach if oracle.taken == stops[-1] else Tensor.clone
-            slack = [
-                keep(total)
-                if master is None  # A weight that is derived from a master is rounded once more.
-                else rounding(weight, like.dtype)
-                .add_(rounding(master, compute_dtype(like.dtype)))
-                .add_(total)
-                for total, weight, master, like in tensors
-            ]
-            steps = oracle.taken - first
-            path[oracle.taken] = Waypoint(start, list(map(keep, before)), slack, travelled, steps)
-    return path
-
-
-def allow_for_storage(path: Path, oracle: Stepper) -> None:
-    """Give each weight the slack that a fresh oracle needs if it stores it in its half type.
-
-    Its gradients are also off by the roundings of a step. It needs more than the roundings add up
-    to only where they feed back, as when weight decay cancels a gradient that is then normalised.
-    """
-    for stop, waypoint in path.items():
-        while oracle.taken < stop:
-            oracle.step(1 - ROUNDINGS_PER_STEP * unit_roundoff(torch.float32))
-            for weight, like in zip(oracle.weights, waypoint.start, strict=True):
-                weight.copy_(weight.to(like.dtype))
-        tensors = zip(waypoint.slack, oracle.weights, waypoint.weights, strict=True)
-        for slack, stored, exact in tensors:
-            slack.clamp_min_((stored - exact).abs_().nan_to_num_(0, 0, 0))
-
-
 class Drift:
-    """One optimizer's distance from the oracle's path, step by step."""
+    """Watches one optimizer's weights after each step, and judges them at the reference's stops.
 
-    def __init__(self, path: Path, tolerance: float, must_be_finite: bool) -> None:
-        # Over a long run the rounding of the state adds up too.
-        self._tolerance = max(MOST_DRIFT, tolerance) if max(path) >= LONG_RUN else tolerance
-        self._path, self._must_be_finite = path, must_be_finite
+    Args:
+        reference: The oracle's path.
+        sharpness: Whether to measure, at the first stop that passes, which faults would have failed.
+        **how: Further fields of `Result`.
+    """
+
+    def __init__(self, reference: Reference, *, sharpness: bool = False, **how: Any) -> None:
+        self._reference, self._path, self._how = reference, reference.path, how
+        if max(self._path) >= LONG_RUN:
+            tolerance = max(reference.standard.tolerance or 0, policy.MOST_DRIFT)
+            self._how |= {"tolerance": tolerance, "most_runs": FEW_RUNS}
+        self._sharpness = sharpness
+        self._sharpest: Check | None = None
         self._graded: dict[int, Check] = {}
         self._distances: dict[int, float] = {}
-        self._observed: list[tuple[int, list[Tensor]]] = []
+        self._decided_at = math.inf
         self.broke_down: NotFinite | None = None
+        self.diverged: list[int] = []  # The stops at which the noise is too large for a verdict.
 
-    def under(self, path: Path) -> "Drift":
-        """The same run, on a path with other limits."""
-        if path is self._path:
-            return self
-        other = Drift(path, self._tolerance, self._must_be_finite)
-        for step, weights in self._observed:
-            other.observe(step, weights)
-        return other
-
-    def observe(self, step: int, weights: list[Tensor]) -> None:
+    def observe(self, step: int, weights: Sequence[Tensor]) -> None:
         if step not in self._path and (self.broke_down or all_finite(weights)):
             return
-        last = step == max(self._path)
-        if not self._observed or self._observed[-1][0] in self._path or step in self._path:
-            self._observed.append((step, weights if last else [w.clone() for w in weights]))
         stop = min(stop for stop in self._path if stop >= step)
-        check = self._path[stop].grade("drift", weights, self._tolerance, self._must_be_finite)
+        # Once the verdict is in, further stops only add to the curve, and need no noise.
+        counts = step == stop < self._decided_at
+        how = self._how if counts else self._how | {"most_runs": 0}
+        sharpness = counts and self._sharpness and not self._sharpest
+        check = self._reference.judge(QUANTITY, weights, stop, sharpness=sharpness, **how)
         if isinstance(check, NotFinite):
             # The exact step depends on rounding, so two runs break alike if before the same stop.
             self.broke_down = self.broke_down or replace(
@@ -166,34 +71,49 @@ class Drift:
             check = check.finite_part
         if step == stop:
             self._graded[step] = replace(check, detail=f"at step {step}, {check.detail}")
-            self._distances[step] = self._path[step].distance(weights)
+            self._distances[step] = self._reference.distance(joined(weights), step)
+        if counts:
+            self._note(stop, check)
 
-    def verdict(self, baseline: dict[int, float], name: str | None) -> Check:
-        """`baseline` is the drift of the variant `name` at each stop."""
-        graded, checks = self._graded, list(self._graded.values())
+    def _note(self, stop: int, check: Check) -> None:
+        if check.smallest_gain is not None:
+            self._sharpest = check
+        if not check.passed:
+            self._decided_at = stop
+        elif self._reference.diverges(check, stop):
+            self.diverged.append(stop)
+            if (check.error or 0) > policy.PLAINLY_WRONG:  # Two right paths never meet again.
+                self._decided_at = stop
+                self.diverged += [later for later in self._path if later > stop]
+
+    def verdict(self, baseline: Mapping[int, float], name: str | None) -> Check:
+        """Return one check for the whole run. `baseline` is the drift of the variant `name`."""
+        graded = {n: check for n, check in self._graded.items() if n <= self._decided_at}
+        checks = list(graded.values())
         for step in (step for step in graded.keys() & baseline.keys() if step >= LONG_RUN):
-            allowed = _TIMES_THE_BASELINE * max(baseline[step], self._path[step].rounding_drift)
-            if math.isfinite(allowed + self._distances[step]):
-                limit = Limit("baseline", allowed, f"twice the drift of {name!r}, or of rounding")
-                share = ratio(self._distances[step], allowed)
-                checks.append(replace(graded[step], bound_used=share, limit=limit))
+            random_walk = TYPICAL_SHARE * finite_l2(self._path[step].slack) / math.sqrt(step)
+            allowed = policy.NORM_LIMIT * max(baseline[step], random_walk)
+            limit = Limit("baseline", allowed, f"twice the drift of {name!r}, or of rounding")
+            share = ratio(self._distances[step], allowed)
+            checks.append(replace(graded[step], bound_used=share, limit=limit))
         broken = self.broke_down and self.broke_down.first_not_finite
-        curve = [(n, c.error or 0.0) for n, c in graded.items() if not broken or n < broken]
-        finite = Check.unchecked("drift", "no value is finite")
-        if measured := [check for check in graded.values() if not check.skipped]:
+        curve = [(n, c.error or 0.0) for n, c in self._graded.items() if not broken or n < broken]
+        finite = checks[0] if checks else Check.unchecked(QUANTITY, "no value is finite")
+        if measured := {n: check for n, check in graded.items() if not check.skipped}:
             decisive = worst(checks)
+            last = [check for check in self._graded.values() if not check.skipped][-1]
             # A first step that only sets the state up vouches for nothing that follows.
-            moved = [c for n, c in graded.items() if self._path[n].travelled and not c.skipped]
+            moved = [check for n, check in measured.items() if self._path[n].travelled]
+            sharpest = self._sharpest if decisive.passed else None
             finite = replace(
-                measured[-1],
-                bound_used=decisive.bound_used,
-                detail=decisive.detail,
-                limit=decisive.limit,
-                wrong_answer_used=max(check.wrong_answer_used or 0 for check in moved or measured),
+                decisive,
+                skipped=None,
+                **{figure: getattr(last, figure) for figure in _FIGURES},
+                wrong_answer_used=max(c.wrong_answer_used or 0 for c in moved or measured.values()),
                 curve=curve,
+                smallest_gain=sharpest and sharpest.smallest_gain,
+                smallest_element=sharpest and sharpest.smallest_element,
             )
-        elif graded:
-            finite = checks[0]
-        return (
-            replace(self.broke_down, finite_part=finite, curve=curve) if self.broke_down else finite
-        )
+        if self.broke_down:
+            return replace(self.broke_down, finite_part=finite, curve=curve)
+        return finite
