@@ -103,6 +103,9 @@ TIMES_ANOTHER_SEED = 4
 # A kernel that has no float64 form hides its roundings, so they cannot be measured. Its results may
 # change by this share of their norm, which is about half of float32's digits.
 UNMEASURED_CHANGE = 1e-4
+# Mending a fault moves a result by about its error, and two right versions are about the sum of
+# their errors apart. Those errors come from other runs, so they count this many times.
+TIMES_THE_KNOWN_ERROR = 2
 
 # Declared bounds
 
