@@ -105,8 +105,8 @@ def findings(tables: Tables, cases: pd.DataFrame, *, known: bool = False) -> lis
     cases = cases.fillna({"bound_used": WORST, **texts})
     # A failed check by its quantity, an exception by its class and place, a crash by its reason.
     raised = (cases.exception + cases.location).where(cases.exception != "", cases.reason)
-    cases = cases.assign(source=cases.quantity.fillna(raised), finite=cases.bound_used < WORST)
-    keys = ["routine", "variant", "device", "phase", "source", "finite"]
+    cases = cases.assign(fault=cases.quantity.fillna(raised), finite=cases.bound_used < WORST)
+    keys = ["routine", "variant", "device", "phase", "fault", "finite"]
     cases = cases.assign(order=cases.groupby(keys, sort=False).ngroup())
     found = []
     for _, alike in cases.fillna({"quantity": ""}).groupby("order"):
