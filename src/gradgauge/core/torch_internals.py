@@ -16,7 +16,6 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 # Optimizers import this on first use, which takes over a second.
 SLOW_IMPORT = "torch._dynamo"
-leaves = _pytree.tree_leaves
 negate_all = torch._foreach_neg_
 operation_names = torch._C._dispatch_get_all_op_names
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -26,13 +25,30 @@ innermost_mode = _python_dispatch._get_current_dispatch_mode
 without_modes = _python_dispatch._disable_current_modes
 running_node = torch._C._current_autograd_node
 in_a_transform = torch._C._are_functorch_transforms_active
+# torch's pytrees take longer than a small operation does, so the usual types bypass them.
+_LEAVES = (Tensor, int, float, str, type(None), torch.dtype)
+
+
+def leaves(tree: Any) -> list[Any]:
+    if isinstance(tree, _LEAVES):
+        return [tree]
+    if type(tree) in (list, tuple, dict):
+        parts = tree.values() if type(tree) is dict else tree
+        return [leaf for part in parts for leaf in leaves(part)]
+    return _pytree.tree_leaves(tree)
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    return _pytree.tree_map_only(Tensor, function, tree)
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, _LEAVES):
+        return function(tree)
+    if type(tree) in (list, tuple):
+        return type(tree)([map_leaves(function, part) for part in tree])
+    if type(tree) is dict:
+        return {key: map_leaves(function, part) for key, part in tree.items()}
     return _pytree.tree_map(function, tree)
 
 
