@@ -152,6 +152,11 @@ class Assessment:
         self._typical = typical(self._signal, masked).expand_as(self._exact)
         measured = noise.measured(None if masked is None else masked.view(self._shape))
         self._measured = None if measured is None else measured.reshape(-1)
+        self._noisiest = 0.0
+        if noise.pooled and (spread := self._measured) is not None:
+            self._noisiest = float(
+                (spread if masked is None else spread.masked_fill(masked, 0)).max()
+            )
         self._runs = [run.reshape(-1) for runs in noise.sources for run in runs]
         self._count, self._sums = len(self._exact), _Sums()
         self._tests_bias = is_narrow(self._dtype) or is_narrow(noise.dtype) or start is not None
@@ -298,8 +303,9 @@ class Assessment:
         sums.patterns = sums.patterns + patterns.square().sum(1)
 
     def _element_limits(self, block: _Block) -> Tensor:
+        spread = block.spread.clamp_min(self._noisiest)
         least = block.size * (policy.ELEMENT_ROUNDINGS * typical_rounding(self._noise.dtype))
-        return least.clamp_min_(spreads_allowed(self._count) * block.spread)
+        return least.clamp_min_(spreads_allowed(self._count) * spread)
 
     def _limits_if_rounded_once(self, block: _Block, usual: Tensor) -> Tensor:
         noise = self._noise

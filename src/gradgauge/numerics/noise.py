@@ -30,6 +30,7 @@ class Noise:
         least: An error that every element may have, however small it is.
         roundings: How often the stored result was rounded, as a weight is in every step.
         slack: The most that those roundings can add up to in each element, if all go one way.
+        pooled: Whether any single element may be as noisy as the noisiest one.
     """
 
     dtype: torch.dtype
@@ -39,6 +40,7 @@ class Noise:
     least: float = 0.0
     roundings: float = 1.0
     slack: Tensor | None = None
+    pooled: bool = False
 
     @property
     def sources(self) -> list[Sequence[Tensor]]:

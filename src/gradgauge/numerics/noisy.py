@@ -57,6 +57,7 @@ _SCATTERS = re.compile(
     r"_?(unsafe_)?(index_(add|put|put_impl|reduce)|scatter\w*|put|col2im|"
     r"(embedding|unfold|upsample|\w*_pad\dd|\w*_pool\dd)\w*_backward)_?"
 )
+_SUMS_SQUARES = re.compile(r"(_foreach_|linalg_vector_)?norm|var|std")
 _ADDITIONS = re.compile(r"_?(foreach_)?(add|sub)_?")
 _POOL = 1 << 17
 _SAMPLED_TERMS = 4096
@@ -193,7 +194,8 @@ class Rounding:
             ones = _floats(run(*_map_floats(torch.ones_like, inputs)))
             terms, accumulator = [max(float(x.max()), 1) for x in ones], self.dtype
         walks = [typical_rounding(accumulator) * math.sqrt(n / 2) for n in terms]
-        drifts = [max(_one_way_error(x, n, accumulator) for x in given) for n in terms]
+        power = 2 if _SUMS_SQUARES.fullmatch(operation.overloadpacket.__name__) else 1
+        drifts = [max(_one_way_error(x, power, n, accumulator) for x in given) for n in terms]
         if max(*walks, *drifts) < typical_rounding(self.dtype):
             return
         if torch.Tag.nondeterministic_seeded not in operation.tags:
@@ -230,9 +232,9 @@ def _terms(given: list[Tensor], result: Tensor) -> float:
     return max(first / result.numel(), math.sqrt(first * second / result.numel()))
 
 
-def _one_way_error(x: Tensor, terms: float, accumulator: torch.dtype) -> float:
+def _one_way_error(x: Tensor, power: int, terms: float, accumulator: torch.dtype) -> float:
     """Return the share of a sum that is lost on equal terms, and on those too small to be felt."""
-    sample = x.flatten()[:: max(x.numel() // _SAMPLED_TERMS, 1)].abs()
+    sample = x.flatten()[:: max(x.numel() // _SAMPLED_TERMS, 1)].abs() ** power
     sample = sample[(sample > 0) & sample.isfinite()]
     if not sample.numel():
         return 0.0

@@ -83,6 +83,8 @@ class Result:
         travelled: For an update in several steps, the sum of their norms, which is then the norm
             that the tolerance is a share of.
         most_runs: How many noisy runs the verdict is worth, where they are slow.
+        pooled: Whether any single element may be as noisy as the noisiest one. One run then
+            suffices for a result whose elements differ widely in their noise.
     """
 
     quantity: str
@@ -97,6 +99,7 @@ class Result:
     tolerance: float | None = None
     travelled: float | None = None
     most_runs: float = math.inf
+    pooled: bool = False
 
     def of(self, answers: Answers) -> Tensor | None:
         found = (
@@ -159,7 +162,8 @@ class Oracle:
     def _noises(self, result: Result, got: Tensor, exact: Tensor) -> Iterator[tuple[Noise, float]]:
         """Yield ever better estimates of the noise, each with how many times too low it can be."""
         own = torch.float32 if got.dtype in FLOAT8_DTYPES else got.dtype
-        yield (noise := Noise(own, roundings=result.roundings, slack=result.slack)), math.inf
+        noise = Noise(own, roundings=result.roundings, slack=result.slack, pooled=result.pooled)
+        yield noise, math.inf
         dtype = self._as_written.precisions.get(result.quantity, own)
         trusted = _deviation(result.of(self._as_written.answers), exact)
         noise = replace(noise, dtype=dtype, trusted=trusted, least=result.least())
