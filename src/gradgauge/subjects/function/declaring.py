@@ -74,7 +74,9 @@ class _Function:
 
     def series_definition(self) -> object:
         """Return what the versions of stored series are made from. A change starts them anew."""
-        usage = {key: value for key, value in self.usage.items() if key != "many_rows"}
+        no_inputs = ("many_rows", "shared", "missing", "differing")
+        usage = {key: value for key, value in self.usage.items() if key not in no_inputs}
+        usage |= {"state": list(self.usage["shared"])} if "shared" in self.usage else {}
         targets = vars(self.targets) | {"tolerance": self.targets.tolerance or 1e-5}
         return {"targets": targets, "inputs": self.inputs, "usage": usage}
 
