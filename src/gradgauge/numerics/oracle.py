@@ -52,7 +52,7 @@ _STAGES = (
     _Stage(6, 4, 3, 1.5),
     _Stage(12, 8, 6, 1),
 )
-_CHEAP_ELEMENTS = 4096  # A smaller result gets every stage before it fails.
+_FEW_ELEMENTS = 4096  # The estimate for a smaller result is less sure, and its doubt is cubed.
 _MOST_ELEMENTS_KEPT = 1 << 27  # In all the noisy runs together. Later stages need room for theirs.
 
 
@@ -148,8 +148,7 @@ class Oracle:
         for noise, doubt in self._noises(result, got, exact):
             if (found := Assessment(got, exact, noise, start)).used <= 1:
                 break
-            hopeful = doubt == math.inf or got.numel() < _CHEAP_ELEMENTS
-            if not (hopeful or Assessment(got, exact, noise.times(doubt), start).used <= 1):
+            if doubt < math.inf and Assessment(got, exact, noise.times(doubt), start).used > 1:
                 break
         narrow = partial(self._fits_a_narrow_accumulator, result, got, exact, noise.dtype)
         check = found.check(result.quantity, result.must_be_finite, narrow)
@@ -177,7 +176,8 @@ class Oracle:
                     yield replace(noise, jumps=noise.jumps.max().expand_as(exact)), 1
                 return
             noise = self._measured(result, exact, noise, stage)
-            yield noise, stage.doubt if noise.jumps is None else math.inf
+            doubt = stage.doubt ** (3 if got.numel() < _FEW_ELEMENTS else 1)
+            yield noise, doubt if noise.jumps is None else math.inf
 
     def _measured(self, result: Result, exact: Tensor, noise: Noise, stage: _Stage) -> Noise:
         def moved(source: Source, seed: int, gain: float = 1.0) -> Tensor:
@@ -279,7 +279,7 @@ class Oracle:
                 limits = [declared, limit]
                 check = compare(result.quantity, [piece], limits, size, result.must_be_finite)
             finite = check.finite_part if isinstance(check, NotFinite) else check
-            if finite.passed or (finite.bound_used > doubt and got.numel() >= _CHEAP_ELEMENTS):
+            if finite.passed or finite.bound_used > doubt:
                 break
         if check.passed or isinstance(check, NotFinite):
             return check
