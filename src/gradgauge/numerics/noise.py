@@ -51,6 +51,15 @@ class Noise:
         """Return the noise that runs with so many times the errors would have shown."""
         return replace(self, samples=[[factor * run for run in runs] for runs in self.samples])
 
+    def beyond(self, slack: Tensor) -> "Noise":
+        """Return the noise that is left when each element may be off by its slack for free."""
+
+        def excess(moved: Tensor) -> Tensor:
+            return (moved.abs() - slack).nan_to_num_(0, 0, 0).clamp_min_(0)
+
+        samples = [list(map(excess, runs)) for runs in self.sources]
+        return replace(self, samples=samples, trusted=None)
+
     def share(self) -> float:
         """Return the least noise of the work, as a share of the size of what it computes."""
         return typical_rounding(self.dtype) * (

@@ -270,9 +270,9 @@ class Oracle:
         count, limit = math.sqrt(got.numel()), None
         for noise, doubt in self._noises(result, got, exact):
             moved = noise.smallest(got.dtype) * count
-            if (spread := noise.measured(None)) is not None:
-                beyond = spread if result.slack is None else (spread - slack / 2).clamp_min_(0)
-                moved = max(moved, finite_l2(beyond))
+            beyond = noise if result.slack is None else noise.beyond(slack)
+            if (spread := beyond.measured(None)) is not None:
+                moved = max(moved, finite_l2(spread))
             allowed = policy.NORM_LIMIT * (1 + policy.NORM_LUCK / count) * moved
             if limit is None or limit.value != allowed:
                 limit = Limit("noise", allowed, "the norm of the error that rounding can cause")

@@ -83,8 +83,10 @@ DERIVATIVE_SHARE_IN_FLOAT32 = 1e-2
 
 # Optimizers
 
-# A run of a thousand steps, or a step that iterates until it is content, may end this share of the
-# distance travelled away from the oracle. Measuring the noise of so much work would take minutes.
+# Measuring the noise of a run of this many steps would take minutes.
+LONG_RUN = 1000
+# Such a run, or a step that iterates until it is content, may end this share of the distance
+# travelled away from the oracle.
 MOST_DRIFT = 0.01
 # Stochastic rounding must keep updates that are smaller than a weight's last place. It may drift by
 # this share of the update, and lose that share. The second is larger, because a state in a half
@@ -94,6 +96,11 @@ STOCHASTIC_LOSS = 0.15
 # In training, an optimizer may fall short by this share of the oracle's progress in the logarithm
 # of the loss. A state in a half type costs a right optimizer some of it.
 TRAINING_SHORTFALL = 0.1
+# A tensor of this many elements must follow its gradient. A smaller one may rightly stay, as a
+# scalar does whose gradient is centred.
+FEWEST_THAT_MUST_MOVE = 16
+# An optimizer may gather statistics before it moves, but it must have moved after this many steps.
+LONGEST_WAIT = 20
 
 # Two versions
 
