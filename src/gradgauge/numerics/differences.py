@@ -1,7 +1,9 @@
 """Checking that a backward pass is the derivative of its forward pass.
 
 Both passes run in float64 on the CPU, so that only the formula is judged. The derivative comes from
-central differences along a few directions, since a forward pass may be opaque to autograd.
+central differences along a few directions, since a forward pass may be opaque to autograd. The
+judge then holds the slopes that the backward pass claims to those of the forward pass. Their noise
+is what changes when the step is doubled, which also shows a kink or a jump within the step.
 """
 
 import math
@@ -12,11 +14,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradgauge.core.tensors import l2, magnitudes, masked_places, signed_noise
+from gradgauge.core.tensors import finite_l2, l2, magnitudes, masked_places, signed_noise
 from gradgauge.numerics import policy
-from gradgauge.numerics.bounds import by_norm
 from gradgauge.numerics.checks import Check
-from gradgauge.numerics.comparison import Piece, compare
+from gradgauge.numerics.formats import typical_rounding
+from gradgauge.numerics.judge import judge, norm_limit
+from gradgauge.numerics.noise import Noise
 
 Point = dict[str, Tensor]  # Tensors by their names.
 # Takes the differentiated inputs, and gives the results. With upstream gradients it also gives the
@@ -26,18 +29,17 @@ _FIRST_DIRECTIONS, _ALL_DIRECTIONS = 2, 5
 _REMEDY = "If it is inexact on purpose, as a straight-through estimator is, list it as known"
 
 
-class _Scales(NamedTuple):
-    """Each is a share of an element's size."""
+class _Probe(NamedTuple):
+    """Where the forward pass is evaluated. The distances are shares of each element's size."""
 
+    dtype: torch.dtype  # The precision of the forward pass.
     jitter: float  # It moves the inputs off kinks and ties, where any subgradient is right.
-    step: float
-    tolerance: float
-    roundoff: float
+    step: float  # It is far smaller, so that it seldom crosses one.
 
 
-_IN_FLOAT64 = _Scales(2.0**-12, 2.0**-28, policy.DERIVATIVE_SHARE, 2.0**-53)
-# For a forward pass that leaves torch, and computes in float32 there.
-_IN_FLOAT32 = _Scales(2.0**-5, 2.0**-9, policy.DERIVATIVE_SHARE_IN_FLOAT32, 2.0**-24)
+_IN_FLOAT64 = _Probe(torch.float64, 2.0**-12, 2.0**-28)
+# This is for a forward pass that leaves torch, and computes in float32 there.
+_IN_FLOAT32 = _Probe(torch.float32, 2.0**-5, 2.0**-9)
 
 
 class Differences:
@@ -53,69 +55,66 @@ class Differences:
             return self._checks(_IN_FLOAT32)
         return checks
 
-    def _checks(self, scales: _Scales) -> list[Check]:
+    def _checks(self, probe: _Probe) -> list[Check]:
         self._generator, given = torch.Generator().manual_seed(self._seed), self._given
-        # Uneven, since the gradient of a sum hides a backward pass that ignores or mixes it.
+        # An even upstream gradient, as from a sum, would hide a backward pass that mixes it up.
         self._upstream = {n: x * self._noise(x).abs() for n, x in self._first_upstream.items()}
         sizes = {path: _sizes(x) for path, x in given.items()}
-        # Towards zero, and from zero upwards, so as to stay in the usual domains.
+        # The inputs move towards zero, and from zero upwards, to stay in the usual domains.
         point = {
-            path: x + scales.jitter * sizes[path] * self._noise(x).abs() * (1 - 2 * (x > 0))
+            path: x + probe.jitter * sizes[path] * self._noise(x).abs() * (1 - 2 * (x > 0))
             for path, x in given.items()
         }
         values, gradients = self._run(point, self._upstream)
         self._rounds_to_float32 = any(map(_has_just_float32_digits, values.values()))
-        size = math.hypot(
-            *(l2((x * self._upstream[n]).nan_to_num(0, 0, 0)) for n, x in values.items())
-        )
-        noise = 8 * scales.roundoff * size / scales.step
+        terms = (finite_l2(x * self._upstream[name]) for name, x in values.items())
+        rounding = policy.WIDE_OPERATION_ROUNDINGS * typical_rounding(probe.dtype)
+        rounding *= math.hypot(*terms) / probe.step
         return [
-            self._check_one(point, path, gradients[path], sizes[path], scales, noise)
+            self._check_one(point, path, gradients[path], sizes[path], probe, rounding)
             for path in point
             if point[path].numel()
         ]
 
     def _check_one(
-        self, point: Point, path: str, gradient: Tensor, size: Tensor, scales: _Scales, noise: float
+        self, point: Point, path: str, gradient: Tensor, size: Tensor, probe: _Probe, least: float
     ) -> Check:
-        quantity = f"gradient of {path}"
-        claims, slopes, doubts = list[float](), list[float](), list[float]()
-        gradient = gradient.masked_fill(size == 0, 0)
+        gradient, wide = gradient.masked_fill(size == 0, 0), probe.dtype == torch.float64
+        share = policy.DERIVATIVE_SHARE if wide else policy.DERIVATIVE_SHARE_IN_FLOAT32
+        directions, claims, slopes = list[tuple[Tensor, float]](), list[float](), list[float]()
 
-        def judge(slack: Tensor) -> Check:
-            got, want = (torch.tensor(each, dtype=torch.float64) for each in (claims, slopes))
-            scale = max(l2(want), l2(gradient * size) * math.sqrt(len(slopes)))
-            limit = by_norm(scales.tolerance, scale, "the gradient's size")
-            return compare(quantity, [Piece("", got, want, slack + noise)], [limit], scale)
+        def judged(noise: Noise) -> Check:
+            got, exact = torch.tensor([claims, slopes], dtype=torch.float64)
+            usual = max(finite_l2(exact) / math.sqrt(len(exact)), finite_l2(gradient * size))
+            noise = replace(noise, least=max(least, share * usual / norm_limit(len(exact))))
+            return replace(judge(f"gradient of {path}", got, exact, noise), msprobe=None)
 
-        directions = []
         for direction, weight in self._directions(gradient, size):
             directions.append((direction, weight))
             claims.append(weight * float((gradient * direction).sum()))
-            slopes.append(weight * self._slope(point, path, direction, scales.step))
-            if (
-                len(slopes) == _FIRST_DIRECTIONS
-                and (check := judge(torch.zeros(()))).status == "ok"
+            slopes.append(weight * self._slope(point, path, direction, probe.step))
+            if len(slopes) == _FIRST_DIRECTIONS and (
+                (check := judged(Noise(torch.float64))).status == "ok"
             ):
-                return replace(check, msprobe=None)
-        # A jump, a kink or noise shows as a slope that depends on the step.
-        for (direction, weight), slope in zip(directions, slopes, strict=True):
-            doubts.append(
-                abs(weight * self._slope(point, path, direction, 2 * scales.step) - slope)
-            )
-        doubt = torch.tensor(doubts, dtype=torch.float64)
-        check = replace(judge(4 * doubt.clamp_min(doubt.nanmedian())), msprobe=None)
+                return check
+        doubled = [weight * self._slope(point, path, d, 2 * probe.step) for d, weight in directions]
+        moved = torch.tensor([doubled, slopes], dtype=torch.float64).diff(dim=0)[0]
+        moved = moved.abs_().nan_to_num_(0, 0, 0)
+        # A jump in one direction must not excuse the others. Doubling the step halves its slope.
+        check = judged(Noise(torch.float64, [[moved.median().expand_as(moved)]], jumps=2 * moved))
         if check.passed:
             return check
-        worst = max(range(len(slopes)), key=lambda n: abs(claims[n] - slopes[n]) - 4 * doubts[n])
+        worst = check.place[0] if check.place else 0
         detail = (
             f"along one direction the backward pass gives a slope of {claims[worst]:.6g}, and the "
             f"forward pass has {slopes[worst]:.6g}"
         )
-        return replace(check, detail=detail, remark=_REMEDY)
+        check = replace(check, detail=detail, remark=_REMEDY, place=None)
+        # Any other diagnosis would take the directions for elements.
+        return check if check.cause == "gain" else replace(check, cause=None, diagnosis=None)
 
     def _directions(self, gradient: Tensor, size: Tensor) -> Iterator[tuple[Tensor, float]]:
-        """Each with a weight that makes their slopes alike. The first shows a wrong scale best."""
+        """Yield each with a weight that makes their slopes alike. The first shows a gain best."""
         signs = gradient.nan_to_num(0).sign()
         yield size * (_symmetric(signs) if _is_symmetric(size) else signs), size.numel() ** -0.5
         for _ in range(_ALL_DIRECTIONS - 1):
@@ -137,7 +136,7 @@ class Differences:
 
 
 def _has_just_float32_digits(x: Tensor) -> bool:
-    """A quantiser's results have fewer."""
+    """A quantiser's results have fewer digits, and must not get the wider step."""
     last_bits = x[x != 0].float().view(torch.int32) & 0b1111
     return x.equal(x.float().double()) and bool(last_bits.bool().double().mean() > 0.5)
 
@@ -150,7 +149,8 @@ def _sizes(x: Tensor) -> Tensor:
 def _is_symmetric(x: Tensor) -> bool:
     if x.dim() < 2 or x.shape[-1] != x.shape[-2] or not x.numel():
         return False
-    return bool(x.min() < x.max()) and l2((x - x.mT).double()) <= 1e-5 * l2(x.double())
+    limit = norm_limit(1) * Noise(torch.float32).share() * l2(x.double())
+    return bool(x.min() < x.max()) and l2((x - x.mT).double()) <= limit
 
 
 def _symmetric(x: Tensor) -> Tensor:

@@ -97,15 +97,14 @@ class Functions:
 
     def _doubt_if_out_of_reach(self, entry: Entry) -> None:
         """Nothing else would notice a wrong formula in such a Function, so it is no pass."""
-        result = entry.result
-        if result.status == "unchecked" and (why := result.checks[0].skipped) in OUT_OF_REACH:
-            as_failed = replace(result, checks=[Check.that("derivative", False, why)])
-            if not self._ledger.is_known(replace(entry, result=as_failed)):
-                name = result.setting.routine
-                self._ledger.problems.append(
-                    f"the backward pass of {name} could not be checked, since {why}. Pass it its "
-                    f"tensors as arguments, or accept it unchecked with --known {name}"
-                )
+        why, name = entry.checks[0].skipped, entry.setting.routine
+        if why in OUT_OF_REACH and not self._ledger.is_known(
+            entry.result(Check.that("derivative", False, why))
+        ):
+            self._ledger.problems.append(
+                f"the backward pass of {name} could not be checked, since {why}. Pass it its "
+                f"tensors as arguments, or accept it unchecked with --known {name}"
+            )
 
 
 def _parameter_names(function: Any) -> Any:

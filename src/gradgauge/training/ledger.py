@@ -1,4 +1,4 @@
-"""The results of an audit in the making: one case for all calls alike, with the worst of them."""
+"""The results of a running audit. Calls that are alike share a result, which is the worst one."""
 
 import os
 from collections import Counter
@@ -16,12 +16,14 @@ from gradgauge.cases import Setting
 from gradgauge.core.call import Call
 from gradgauge.core.errors import UsageError
 from gradgauge.declarations.known_failures import KnownFailure
+from gradgauge.metrics.definitions import relative_error
 from gradgauge.numerics.checks import WORST, Check
 from gradgauge.reproducing.recorded import VARIANT, RecordedCall
 from gradgauge.reproducing.saving import case_to_save, move_real_cases, save_case
 from gradgauge.reproducing.scripts import kernel_modules, running_scripts
 from gradgauge.results import known
 from gradgauge.results.records import Result
+from gradgauge.subjects.operator.finiteness import FAULTS
 from gradgauge.training.secrets import without_secrets
 from gradgauge.training.sites import Site
 
@@ -34,13 +36,32 @@ _MOST_SHAPES, _FAR_OFF = 6, 0.01
 _RANKS = {"unchecked": 0, "ok": 1, "failed": 2}
 
 
-@dataclass
+@dataclass(eq=False)
 class Entry:
-    """One call's result, and where the call was made."""
+    """What was found about one call. It becomes a result when it is added to the ledger.
 
-    result: Result
+    A NaN or an overflow is kept apart as its `fault`, since only the rest of the step tells whether
+    that is a failure.
+    """
+
+    setting: Setting
     site: Site
+    facts: dict[str, Any]  # The result's `site`.
+    elements: int
+    checks: Sequence[Check]
+    fault: Check | None = None
     cases: Sequence[RecordedCall] = ()  # Each may reproduce a failure. The smallest comes first.
+
+    def result(self, *more: Check) -> Result:
+        """Return the result with these checks before its own."""
+        result = Result(self.setting, VARIANT, "subject", location=self.site.location or None)
+        result.inputs, result.site = {"elements": self.elements}, dict(self.facts)
+        result.judge([*more, *self.checks])
+        if (error := relative_error(result.checks)) is not None:
+            result.record("error", error)
+        if error is not None or result.status == "failed":
+            result.record("bound_used", max(check.bound_used for check in result.checks))
+        return result
 
 
 class Ledger:
@@ -50,7 +71,7 @@ class Ledger:
         self.fallbacks: dict[str, set[str]] = {}
         self.problems: list[str] = []
         self._known, self._process = known_failures, os.getpid()
-        self._spent, self._entries = Counter[Hashable](), dict[Hashable, Entry]()
+        self._spent, self._worst = Counter[Hashable](), dict[Hashable, Result]()
         self._failing: dict[Hashable, Sequence[RecordedCall]] = {}
         self._scripts: set[str] = set()
         # Dispatch modes, autocast and autograd's hooks belong to a thread, so this one has none.
@@ -76,7 +97,7 @@ class Ledger:
         self._spent -= Counter(dict.fromkeys(self._spent, _ELEMENTS_FOR_EACH_STEP))
 
     def wants(self, signature: Hashable, elements: int) -> bool:
-        """Whether to replay this call, or to let an earlier one stand for it."""
+        """Decide whether to replay this call, or to let an earlier one stand for it."""
         wanted = self._spent[signature] < _ELEMENTS_FOR_EACH_SHAPE
         self._spent[signature] += (elements + _ELEMENTS_FOR_EACH_CALL) * wanted
         return wanted
@@ -84,79 +105,64 @@ class Ledger:
     def evaluate(
         self, case: RecordedCall, site: Site, observed: Mapping[str, Tensor] | None = None
     ) -> Entry:
+        """Replay the call, and judge the `observed` results or else its derivative."""
         result = self.aside(lambda: case.evaluated("cpu", observed))
-        grade = next((check.msprobe_grade for check in result.checks if check.msprobe_grade), "")
         if result.status == "error":
             self.problems.append(f"{case.routine} could not be checked: {result.reason}")
-            result.judge([Check.unchecked("value", result.reason)])
+        entry = self.entry(case, site, *result.checks or [Check.unchecked("value", result.reason)])
         if result.status == "failed":
             # The script may have ended by the time that the case is saved.
             self._scripts |= running_scripts()
-            case = _without_secrets(case)
-        return self._entry(result, case, site, grade, [case])
+            entry.cases = [_without_secrets(case)]
+        return entry
 
     def unchecked(self, case: RecordedCall, site: Site, reason: str) -> Entry:
-        return self.judged(case, site, Check.unchecked("value", reason))
+        return self.entry(case, site, Check.unchecked("value", reason))
 
-    def judged(self, case: RecordedCall, site: Site, check: Check) -> Entry:
-        """Return an entry whose verdict needs no replay, and which has no case to save."""
-        result = Result(Setting("", "", "", "", torch.get_num_threads()), VARIANT, "subject")
-        result.judge([check])
-        if check.error is not None:
-            result.record("error", check.error)
-            result.record("bound_used", check.bound_used)
-        return self._entry(result, case, site, "", [])
-
-    def _entry(
-        self, result: Result, case: RecordedCall, site: Site, grade: str, cases: list[RecordedCall]
-    ) -> Entry:
+    def entry(self, case: RecordedCall, site: Site, *checks: Check) -> Entry:
         shapes = _shapes(case.call)
         workload = " ".join(filter(None, (site.phase, site.module, shapes)))
-        result.setting = Setting(
-            case.routine, workload, case.dtype, case.device, result.setting.threads
-        )
-        result.location, result.inputs = site.location or None, {"elements": case.elements}
-        result.site = site._asdict() | {"shapes": shapes, "msprobe_grade": grade, "calls": 1}
-        del result.site["location"]
-        result.site |= {"step": self.step, "position": self.position}
-        return Entry(result, site, cases)
+        setting = Setting(case.routine, workload, case.dtype, case.device, torch.get_num_threads())
+        grade = next((check.msprobe_grade for check in checks if check.msprobe_grade), "")
+        facts = {key: value for key, value in site._asdict().items() if key != "location"}
+        facts |= {"shapes": shapes, "msprobe_grade": grade, "calls": 1}
+        facts |= {"step": self.step, "position": self.position}
+        fault = checks[0] if checks[0].quantity in FAULTS else None
+        return Entry(setting, site, facts, case.elements, checks[bool(fault) :], fault)
 
-    def is_known(self, entry: Entry) -> bool:
-        known.excuse([entry.result], self._known)
-        return bool(entry.result.known)
+    def is_known(self, result: Result) -> bool:
+        known.excuse([result], self._known)
+        return bool(result.known)
 
-    def add(self, entry: Entry) -> None:
-        result = entry.result
+    def add(self, entry: Entry, *more: Check) -> None:
+        """Make the entry's result. `more` has its fault, or the warning that takes its place."""
+        result, cases, entry.cases = entry.result(*more), entry.cases, ()
         self.counts["unchecked" if result.status == "unchecked" else "checked"] += 1
-        if result.status == "failed" and not self.is_known(entry) and entry.cases:
+        if result.status == "failed" and not self.is_known(result) and cases:
             earlier = self._failing.get(kind := _kind(result))
-            if earlier is None or entry.cases[0].elements < earlier[0].elements:
-                target = entry.cases[0].find()
+            if earlier is None or cases[0].elements < earlier[0].elements:
+                target = cases[0].find()
                 modules = () if isinstance(target, type) else kernel_modules(target)
                 self._failing[kind] = [
-                    replace(c, finding=result.reason, modules=modules) for c in entry.cases
+                    replace(case, finding=result.reason, modules=modules) for case in cases
                 ]
-        entry.cases = ()
         key = result.setting, entry.site, result.status == "unchecked" and result.reason
-        if (first := self._entries.setdefault(key, entry).result) is not result:
-            worse = result if _severity(result) > _severity(first) else first
-            assert first.site is not None
-            assert worse.site is not None
-            worse.site["calls"] = first.site["calls"] + 1
-            self._entries[key].result = worse
+        if (first := self._worst.setdefault(key, result)) is not result:
+            worse = self._worst[key] = max(first, result, key=_severity)
+            _facts(worse)["calls"] = _facts(first)["calls"] + 1
 
     def results(self) -> list[Result]:
-        """The failures first, and the largest error first. Of equals, the earliest is first."""
+        """Return the failures first, by falling error. Among equals the earliest comes first."""
         results, names = [], Counter[Setting]()
-        for entry in self._entries.values():
-            setting = entry.result.setting
+        for worst in self._worst.values():
+            setting = worst.setting
             names[setting] += 1
             workload = setting.workload + f" #{names[setting]}" * (names[setting] > 1)
-            result = replace(entry.result, setting=replace(setting, workload=workload))
+            result = replace(worst, setting=replace(setting, workload=workload))
             result.fallbacks = sorted(self.fallbacks.get(setting.routine, ())) or None
             results.append(result)
         wrong = [r for r in results if r.fails_the_run and _FAR_OFF <= _error(r) < WORST]
-        kernels = [result for result in wrong if (result.site or {})["msprobe_grade"]]
+        kernels = [result for result in wrong if _facts(result)["msprobe_grade"]]
 
         def rank(result: Result) -> tuple[bool, bool, float, bool]:
             """A NaN or an overflow may be the doing of an earlier operation that is far off."""
@@ -186,7 +192,7 @@ class Ledger:
                 continue
             if again.status != "failed":
                 notes.append(f"{case.routine} did not fail again on the same inputs, by itself.")
-            for result in (entry.result for entry in self._entries.values()):
+            for result in self._worst.values():
                 if result.status == "failed" and _kind(result) == kind:
                     result.saved_case = str(path)
         return notes
@@ -201,7 +207,12 @@ def _without_secrets(case: RecordedCall) -> RecordedCall:
 def _kind(result: Result) -> Hashable:
     setting, check = result.setting, result.decisive_check
     quantity = check and check.quantity.partition("[")[0]
-    return setting.routine, (result.site or {})["phase"], setting.dtype, setting.device, quantity
+    return setting.routine, _facts(result)["phase"], setting.dtype, setting.device, quantity
+
+
+def _facts(result: Result) -> dict[str, Any]:
+    assert result.site is not None
+    return result.site
 
 
 def _error(result: Result) -> float:
@@ -209,8 +220,7 @@ def _error(result: Result) -> float:
 
 
 def _moment(result: Result) -> tuple[int, int]:
-    site = result.site or {}
-    return site["step"], site["position"]
+    return _facts(result)["step"], _facts(result)["position"]
 
 
 def _severity(result: Result) -> tuple[int, float]:

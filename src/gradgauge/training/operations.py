@@ -17,10 +17,9 @@ from gradgauge.core.errors import UsageError, command_failure
 from gradgauge.core.snapshots import is_plain, snapshot
 from gradgauge.core.torch_internals import TorchDispatchMode, leaves, running_node
 from gradgauge.devices import Device, name_of, open_device
-from gradgauge.numerics.checks import Check
 from gradgauge.reproducing.recorded import RecordedCall, dtype_of
 from gradgauge.subjects.operator import finiteness, replay
-from gradgauge.subjects.operator.operation import INHERITED, is_its_own_oracle
+from gradgauge.subjects.operator.operation import INHERITED
 from gradgauge.training.ledger import Entry, Ledger
 from gradgauge.training.non_finite import UNSEEN, NonFinite
 from gradgauge.training.parts import Part, in_brief, split
@@ -33,7 +32,6 @@ _COMPUTES_NOTHING = re.compile(
     r"_local_scalar_dense|_assert|_linalg_check_errors|is_|sym_|equal|_pin_memory|set_|resize_)"
 )
 _LOSS = re.compile(r"aten\.(?!_ctc).*(_loss|cross_entropy)")  # CTC's infinity may yet be zeroed.
-_SAME_KERNEL = "it has only float64 or integers, so on the CPU its replay is the same kernel"
 _NOT_PLAIN = "it takes or gives a sparse, quantised or other special tensor"
 
 
@@ -172,9 +170,10 @@ class Operations(TorchDispatchMode):
         maker = inherited
         if worst and not isinstance(inherited, Entry):
             maker = self._origin(func, part, site, worst)
-        if entry and entry.result.status == "failed" and whole:
+        if entry and entry.cases and whole:
             entry.cases = [*entry.cases, replace(case, call=whole())]
-        if entry and tracker.take(entry, inherited):
+        if entry and entry.fault:
+            tracker.take(entry, inherited, any(bool(x.isinf().any()) for x in results.values()))
             maker = inherited if isinstance(inherited, Entry) else entry
         elif entry:
             ledger.add(entry)
@@ -226,12 +225,7 @@ class Operations(TorchDispatchMode):
 
     def _evaluate(self, case: RecordedCall, site: Site, results: dict[str, Tensor]) -> Entry:
         observed = {name: x.detach().cpu().resolve_conj() for name, x in results.items()}
-        entry = self._ledger.evaluate(case, site, observed)
-        dtypes = [x.dtype for x in (*case.call.tensors().values(), *observed.values())]
-        if entry.result.status == "ok" and case.device == "cpu" and is_its_own_oracle(dtypes):
-            entry.result.judge([Check.unchecked("value", _SAME_KERNEL)])
-            entry.result.metrics.clear()
-        return entry
+        return self._ledger.evaluate(case, site, observed)
 
 
 def _has_no_values(x: Tensor) -> bool:

@@ -1,10 +1,14 @@
-"""Routines whose one workload is a call that a training step has made."""
+"""Routines whose one workload is a call that a training step has made, and their driver."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+from gradgauge.core.call import Call, Inputs
 from gradgauge.declarations.routine import Routine
+from gradgauge.declarations.variant import Variant
+from gradgauge.numerics.checks import Check
+from gradgauge.subjects.driver import Driver
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,3 +44,18 @@ class DerivativeRoutine(RecordedRoutine):
 
     The call's `state` has the upstream gradient of each result that got one.
     """
+
+
+RecordedT = TypeVar("RecordedT", bound=RecordedRoutine, covariant=True)
+
+
+class RecordedDriver(Driver[RecordedT]):
+    compares_bits = False  # The call must run as it did in training.
+
+    def _in_the_tested_dtype(self, made: Inputs | Call) -> Call:
+        assert isinstance(made, Call)
+        self.target = self.routine.oracle()
+        return made
+
+    def check_thoroughly(self, variant: Variant) -> list[Check]:
+        return self.check(variant)

@@ -15,8 +15,7 @@ from gradgauge.core.torch_internals import map_leaves
 from gradgauge.declarations.variant import Variant
 from gradgauge.numerics.checks import Check
 from gradgauge.numerics.differences import Differences, Point
-from gradgauge.subjects.operator.base import RecordedDriver
-from gradgauge.subjects.operator.declaring import DerivativeRoutine
+from gradgauge.subjects.operator.declaring import DerivativeRoutine, RecordedDriver
 from gradgauge.subjects.operator.sandbox import TAKES_A_MODULE, NotReplayable, sandboxed
 
 

@@ -10,16 +10,19 @@ from gradgauge.core.call import Call
 from gradgauge.core.tensors import masked_places
 from gradgauge.core.torch_internals import leaves
 from gradgauge.numerics.checks import WORST, Check
+from gradgauge.numerics.formats import name_of
 
-# The names of the checks. In the first two, float64 would have given a finite number.
-BROKEN, OVERFLOW = "finite result", "overflow"
-NAN, NAN_FROM_INFINITY = "NaN", "NaN from infinity"
+# These name the checks. In the first two, float64 would have given a finite number.
+# The last is for a loss, a gradient or a weight.
+FAULTS = BROKEN, OVERFLOW, NAN, NAN_FROM_INFINITY, NOT_FINITE = (
+    "finite result", "overflow", "NaN", "NaN from infinity", "not finite",
+)  # fmt: skip
 FINITE, INFINITE, NOT_A_NUMBER = range(3)
 _OVERWRITES_SELF = ("copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_")
 
 
 def level(value: Any) -> int:
-    """The worst kind of number in a tensor or a plain value."""
+    """Return the worst kind of number in a tensor or a plain value."""
     ends: tuple[float, ...] = (value,) if isinstance(value, float) else ()
     if isinstance(value, Tensor) and value.is_complex():
         value = torch.view_as_real(value.resolve_conj())
@@ -31,14 +34,14 @@ def level(value: Any) -> int:
 
 
 def read_inputs(operation: Any, call: Call) -> list[Any]:
-    """Without a destination, which may hold anything."""
+    """Return the arguments without a destination, which may hold anything."""
     name = operation.overloadpacket.__name__
     ignored = {"out", "self"} if name in _OVERWRITES_SELF or name.endswith("_like") else {"out"}
     return leaves([value for key, value in call.inputs.items() if key not in ignored])
 
 
 def check_finite(name: str, got: Tensor, want: Tensor | None, inputs: list[Any]) -> Check | None:
-    """The failure, if `got` is not finite by this operator's own doing."""
+    """Return a failure if `got` is not finite by this operator's own doing."""
     given = max(map(level, inputs), default=FINITE)
     if given == NOT_A_NUMBER:
         return None
@@ -50,7 +53,7 @@ def check_finite(name: str, got: Tensor, want: Tensor | None, inputs: list[Any])
     also = "" if want is None else ", as in float64"
     for quantity, places, remark in (
         (BROKEN, ~got.isfinite() & in_range, "float64 gives a finite number that the dtype holds"),
-        (OVERFLOW, overflow, f"the right value is too large for {_name(got.dtype)}"),
+        (OVERFLOW, overflow, f"the right value is too large for {name_of(got.dtype)}"),
         (NAN, got.isnan() & (given == FINITE), f"its inputs are finite, and it gives NaN{also}"),
         (NAN_FROM_INFINITY, got.isnan(), f"an infinite input gives NaN{also}"),
     ):
@@ -60,14 +63,10 @@ def check_finite(name: str, got: Tensor, want: Tensor | None, inputs: list[Any])
             if bool(right[index].isfinite()):
                 detail += f", should be {right[index].item():.9g}"
             detail += f" ({count:,} of {got.numel():,} values)"
-            return Check(quantity, WORST, detail, WORST, remark=remark)
+            return Check(quantity, WORST, detail, WORST, remark=remark, cause="not finite")
     return None
 
 
 def _is_a_mask(value: Any) -> bool:
     x = torch.tensor(value, dtype=torch.float64) if isinstance(value, int | float) else value
     return isinstance(x, Tensor) and masked_places(x) is not None
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

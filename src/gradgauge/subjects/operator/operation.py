@@ -1,6 +1,5 @@
 """Checking one call of one of torch's operators against the same call in float64."""
 
-import math
 from contextlib import suppress
 from dataclasses import replace
 
@@ -15,21 +14,23 @@ from gradgauge.numerics.checks import Check
 from gradgauge.numerics.comparison import EMPTY
 from gradgauge.numerics.msprobe import GRADES, figures_of, msprobe_grade
 from gradgauge.subjects.operator import finiteness, replay
-from gradgauge.subjects.operator.base import RecordedDriver
-from gradgauge.subjects.operator.conditioning import OperationGrader
-from gradgauge.subjects.operator.declaring import OperationRoutine
+from gradgauge.subjects.operator.declaring import OperationRoutine, RecordedDriver
+from gradgauge.subjects.operator.kernel import Kernel
 from gradgauge.subjects.operator.sandbox import NotReplayable
 
 INHERITED = "it inherits NaN or infinity"
+_SAME_KERNEL = "it has only float64 or integers, so on the CPU its replay is the same kernel"
 
 
 class OperationDriver(RecordedDriver[OperationRoutine]):
     def consult_oracle(self) -> None:
         self._expected: replay.Results = {}
-        self._grader = OperationGrader(self.target, self.call, self.routine.reduced_precision)
         self._why_not = replay.why_not_replayable(self.target, self.call)
         try:
-            self._expected = {} if self._why_not else replay.in_float64(self.target, self.call)
+            if not self._why_not:
+                reduced = self.routine.reduced_precision
+                self._kernel = Kernel(self.target, self.call, self.dtype, reduced)
+                self._expected = dict(self._kernel.exact)
         except NotReplayable as error:
             self._why_not = str(error)
         except Exception as error:
@@ -41,14 +42,21 @@ class OperationDriver(RecordedDriver[OperationRoutine]):
         if results is None:
             results = replay.on_device(self.target, self.call, self.device.place, routine.on_cpu)
         results = replay.comparable(self.target, dict(results))
-        first, *others = self._judge(results)
-        if routine.observed is not None:
-            failed = not all(check.passed for check in (first, *others))
-            first = replace(first, msprobe_grade=self._msprobe_grade(results, failed) or None)
-        return [first, *others]
+        first, *others = checks = self._judge(results)
+        if routine.observed is None:
+            return checks
+        failed = not all(check.passed for check in checks)
+        if routine.observed_on_cpu and not (failed or self._why_not or self._rounds(results)):
+            return [Check.unchecked("value", _SAME_KERNEL)]
+        return [replace(first, msprobe_grade=self._msprobe_grade(results, failed) or None), *others]
+
+    def _rounds(self, results: replay.Results) -> bool:
+        tensors = (*self.call.tensors().values(), *results.values())
+        inexact = (x.dtype for x in tensors if x.is_floating_point() or x.is_complex())
+        return any(dtype.to_real() != torch.float64 for dtype in inexact)
 
     def _msprobe_grade(self, results: replay.Results, failed: bool) -> str:
-        """Its benchmark is the CPU's kernel, or where that is wrong too, a perfect one."""
+        """Grade against the CPU's kernel, or against a perfect one where that is wrong too."""
         want = {
             n: x for n, x in self._expected.items() if n in results and x.shape == results[n].shape
         }
@@ -77,20 +85,20 @@ class OperationDriver(RecordedDriver[OperationRoutine]):
     def _judge(self, results: replay.Results) -> list[Check]:
         checks, faults = list[Check](), list[Check]()
         for name, got in results.items():
-            want = self._expected.get(name)
+            want, left_out = self._expected.get(name), None
             if want is not None and want.shape != got.shape and checks:
                 want = None  # What a kernel keeps for its backward pass is its own affair.
-            if want is not None and (check := self._grader.screen(name, got, want)):
+            if want is not None and (check := self._kernel.screen(name, got)):
                 checks.append(check)
                 continue
             if finiteness.level(got) and (want is None or want.shape == got.shape):
                 inputs = finiteness.read_inputs(self.target, self.call)
                 faults += filter(None, [finiteness.check_finite(name, got, want, inputs)])
-                want = want if want is None else want.masked_fill(~got.isfinite(), math.nan)
+                left_out = ~got.isfinite()
             if want is None:
                 checks.append(Check.unchecked(name, self._why_not or "the CPU has no such result"))
             else:
-                checks.append(self._grade(name, got, want))
+                checks.append(self._grade(name, got, left_out))
         # The first result must vouch. Of one that is mere noise, a relative error says nothing.
         first = next((check for check in checks if check.skipped != EMPTY), None)
         return faults[:1] + [
@@ -100,18 +108,10 @@ class OperationDriver(RecordedDriver[OperationRoutine]):
             for c in checks
         ]
 
-    def _grade(self, name: str, got: Tensor, want: Tensor) -> Check:
-        check = self._grader.grade(name, got, want)
-        if check.status == "ok":
-            return check
-        inputs = finiteness.read_inputs(self.target, self.call)
+    def _grade(self, name: str, got: Tensor, left_out: Tensor | None) -> Check:
+        check = self._kernel.judge(name, got, left_out)
+        inputs = finiteness.read_inputs(self.target, self.call) if check.status != "ok" else []
         # Which elements a NaN reaches, and which of them a maximum picks, is up to the kernel.
-        if max(map(finiteness.level, inputs), default=0) == finiteness.NOT_A_NUMBER:
+        if finiteness.NOT_A_NUMBER in map(finiteness.level, inputs):
             return Check.unchecked(name, INHERITED)
         return check
-
-
-def is_its_own_oracle(dtypes: list[torch.dtype]) -> bool:
-    """Whether, on the CPU, the replay of a call with these dtypes is the very same kernel."""
-    inexact = (dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex)
-    return all(dtype.to_real() == torch.float64 for dtype in inexact)

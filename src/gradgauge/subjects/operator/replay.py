@@ -1,28 +1,22 @@
 """Calling one of torch's operators again: as it was called, or in float64 on the CPU."""
 
 from collections.abc import Callable, Collection, Mapping
-from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradgauge.core.call import DTYPES, Call, named_leaves
+from gradgauge.core.call import Call, named_leaves
 from gradgauge.core.snapshots import placed, widened
-from gradgauge.core.torch_internals import (
-    decomposition,
-    leaves,
-    map_leaves,
-    schema_arguments,
-    written_names,
-)
-from gradgauge.numerics.arithmetic import float64_by_default
-from gradgauge.subjects.operator.sandbox import NotReplayable, communicates, sandboxed
+from gradgauge.core.torch_internals import decomposition, leaves, schema_arguments, written_names
+from gradgauge.numerics.arithmetic import Float64
+from gradgauge.numerics.noisy import Rounding
+from gradgauge.subjects.operator.sandbox import NotReplayable, Sandbox, communicates, sandboxed
 
 AFTER = " after the call"
 Results = dict[str, Tensor]  # What it returns and what it overwrites, by the names of their checks.
-_WIDER = dict.fromkeys(DTYPES.values(), torch.float64) | {torch.complex64: torch.complex128}
+_SWITCHES = ("half_to_float", "pin_memory")
 _RANDOM = "it draws random numbers"
 
 
@@ -66,7 +60,7 @@ written = cache(written_names)
 
 
 def results_of(operation: Any, call: Call, value: Any) -> Results:
-    """An in-place operator's result counts once, as the argument that it has overwritten."""
+    """Name the results. That of an in-place operator counts once, as the overwritten argument."""
     inputs = call.inputs
     after = Call({name: inputs[name] for name in written(operation) if name in inputs}).tensors()
     known = set(map(id, after.values()))
@@ -76,6 +70,7 @@ def results_of(operation: Any, call: Call, value: Any) -> Results:
 
 
 def comparable(operation: Any, results: Results) -> Results:
+    """Replace the results that a kernel may choose freely by what they have to multiply out to."""
     unique = _UNIQUE_PARTS.get(str(operation.overloadpacket))
     if unique is None:
         return results
@@ -100,7 +95,7 @@ def why_not_replayable(operation: Any, call: Call) -> str:
 
 
 def on_device(operation: Any, call: Call, place: str, on_cpu: Collection[str] = ()) -> Results:
-    """It runs on copies with the same dtypes and strides. The results are on the CPU."""
+    """Run the call on copies with the same dtypes and strides, and bring its results to the CPU."""
 
     def moved(value: Any) -> Any:
         return (
@@ -116,43 +111,42 @@ def on_device(operation: Any, call: Call, place: str, on_cpu: Collection[str] = 
     return {name: x.cpu() for name, x in results_of(operation, call, value).items()}
 
 
-def in_float64(operation: Any, call: Call, change: Callable[[Tensor], Tensor] = widened) -> Results:
-    """The oracle. `change` makes its copy of each tensor."""
+def in_float64(operation: Any, call: Call, rounding: Rounding | None = None) -> Results:
+    """Return the exact results of a call whose tensors are in double precision and may change.
 
-    def convert(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return change(value)
-        if isinstance(value, torch.device):
-            return torch.device("cpu")
-        return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
-
-    inputs = map_leaves(convert, _with_dtype_defaults(operation, call).inputs)
-    inputs |= {name: False for name in ("half_to_float", "pin_memory") if inputs.get(name)}
-    call, random_state = call.replacing(inputs), torch.get_rng_state()
-    if operation.namespace not in ("aten", "prims"):
-        with sandboxed(inputs):
-            value = operation(*call.args.values(), **call.kwargs)
-            if not torch.equal(random_state, torch.get_rng_state()):
-                raise NotReplayable(_RANDOM)
+    With `rounding`, the operator has the errors of one operation, whatever code is behind it.
+    """
+    # These switches name a dtype or a device that the replay does not have.
+    inputs = {n: False if n in _SWITCHES and x else x for n, x in call.inputs.items()}
+    call, run = call.replacing(inputs), partial(_run_on_cpu, operation)
+    args, kwargs = tuple(call.args.values()), dict(call.kwargs)
+    if rounding is None:
+        value = run(args, kwargs)
     else:
-        typed = any(isinstance(x, Tensor) and x.is_floating_point() for x in leaves(inputs))
-        with nullcontext() if typed else float64_by_default():
-            value = _run_on_cpu(operation, call)
+        value = rounding.operate(operation, args, kwargs, run, Float64(rounding=rounding))
     return comparable(operation, results_of(operation, call, value))
 
 
-def _run_on_cpu(operation: Any, call: Call) -> Any:
-    try:
-        return operation(*call.args.values(), **call.kwargs)
-    except RuntimeError:  # As for cuDNN's operators, which have no kernel for the CPU.
-        if (simpler := decomposition(operation)) is None:
-            raise
-    with float64_by_default():
-        return simpler(*call.args.values(), **call.kwargs)
+def _run_on_cpu(operation: Any, args: Any, kwargs: Any) -> Any:
+    inputs, code = (args, kwargs), operation
+    typed = any(isinstance(x, Tensor) and x.is_floating_point() for x in leaves(inputs))
+    # The default dtype is shared with the script's other threads, so it changes only if it must.
+    if typed and operation.namespace in ("aten", "prims"):
+        try:
+            with Sandbox(inputs):
+                return operation(*args, **kwargs)
+        except RuntimeError:  # As for cuDNN's operators, which have no kernel for the CPU.
+            if (code := decomposition(operation)) is None:
+                raise
+    with sandboxed(inputs):
+        random_state, value = torch.get_rng_state(), code(*args, **kwargs)
+        if not torch.equal(random_state, torch.get_rng_state()):
+            raise NotReplayable(_RANDOM)
+    return value
 
 
-def _with_dtype_defaults(operation: Any, call: Call) -> Call:
-    """Spells out the defaults that torch takes from the dtype, and float64 would change."""
+def with_dtype_defaults(operation: Any, call: Call) -> Call:
+    """Spell out the defaults that torch takes from the dtype, and float64 would change."""
     defaults, first = _defaults(operation), next(iter(call.inputs.values()), None)
     if not (isinstance(first, Tensor) and first.is_floating_point()):
         return call

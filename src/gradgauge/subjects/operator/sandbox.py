@@ -18,7 +18,6 @@ OUT_OF_REACH = USES_OTHER_TENSORS, TAKES_A_MODULE = (
     "it uses a tensor that is none of its arguments",
     "it takes a module, whose state a second run could change",
 )
-_CPU = torch.device("cpu")
 
 
 class NotReplayable(Exception):
@@ -39,9 +38,7 @@ class Sandbox(Float64):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if communicates(func):
             raise NotReplayable("it communicates with other processes")
-        args, kwargs = map_leaves(
-            lambda x: _CPU if isinstance(x, torch.device) else x, (args, kwargs or {})
-        )
+        args, kwargs = map_leaves(_for_the_replay, (args, kwargs or {}))
         fresh = func is torch.ops.aten.lift_fresh.default
         written = list(map(id, leaves(written_arguments(func, args, kwargs))))
         given = [] if fresh else _dense((args, kwargs))
@@ -105,6 +102,12 @@ def _variables_kept(owners: tuple[Any, ...]) -> Iterator[None]:
                 container.extend(before)
             else:
                 container |= before
+
+
+def _for_the_replay(value: Any) -> Any:
+    if isinstance(value, torch.device):
+        return torch.device("cpu")
+    return torch.complex128 if value is torch.complex64 else value
 
 
 def _dense(tree: object) -> list[Tensor]:

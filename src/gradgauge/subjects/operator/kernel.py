@@ -1,0 +1,151 @@
+"""What a right kernel may give for one recorded call.
+
+A kernel is right if its result is the exact one for inputs that are a rounding away, with the
+roundings of its own sums. The judge measures both by noisy runs of the operator. Unlike those of a
+whole function, an operator's inputs are known to the bit. So zeros and masks stay where they are,
+and an operator that only moves or chooses values gets no such allowance at all.
+
+A kernel may also hold its plain numbers, such as a learning rate, in float32 or in the tensors'
+dtype. That moves every element the same way, and as noise it would hide any small gain. Instead,
+each way to hold them has an exact answer of its own, and a result is judged by the nearest.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradgauge.core.call import Call
+from gradgauge.core.snapshots import widened
+from gradgauge.core.tensors import finite_l2, masked_places
+from gradgauge.core.torch_internals import leaves, map_leaves
+from gradgauge.numerics.checks import Check
+from gradgauge.numerics.formats import compute_dtype, unit_roundoff
+from gradgauge.numerics.noisy import Rounding, is_exact, scatters
+from gradgauge.numerics.oracle import Answers, AsWritten, Oracle, Result
+from gradgauge.numerics.screen import screen
+from gradgauge.subjects.operator import replay
+
+# For each mode that lets a product round its float32 inputs, a dtype with as many digits.
+_REDUCED = {"TF32": torch.float16, "HF32": torch.float16, "bfloat16": torch.bfloat16}
+# A pass gets a warning beyond this error, if a reduced precision or a long sum explains it.
+_NOTABLE_ERROR, _LONG_SUM = 1e-4, 4096
+
+
+class Kernel:
+    """Judges the results of one call. Making it runs the operator in float64, which may raise.
+
+    Args:
+        operation: The operator's overload.
+        call: Its arguments, on the CPU.
+        dtype: The narrowest dtype among its inputs and results.
+        reduced_precision: The name of a mode such as TF32 that lets it round its inputs.
+    """
+
+    def __init__(
+        self, operation: Any, call: Call, dtype: torch.dtype, reduced_precision: str
+    ) -> None:
+        self._operation, self._call = operation, replay.with_dtype_defaults(operation, call)
+        self._dtype, self._mode, self._tensors = dtype, reduced_precision, call.tensors()
+        self._oracles: dict[str, Oracle] = {}
+        self.exact = next(self._each_oracle()).exact
+
+    def screen(self, name: str, got: Tensor) -> Check | None:
+        """Return a pass if the result is plainly right."""
+        return screen(name, got, self.exact[name], self._start(name, got))
+
+    def judge(self, name: str, got: Tensor, left_out: Tensor | None) -> Check:
+        """Return the verdict on a result, without the elements that are marked in `left_out`."""
+
+        def pick(answers: Answers) -> Any:
+            x = answers[name]
+            return x if left_out is None else x.masked_fill(left_out, math.nan)
+
+        oracle = min(self._each_oracle(), key=lambda each: _distance(got, each.exact[name]))
+        adds = scatters(self._operation)
+        result = Result(name, got, pick, self._start(name, got), 1 + adds, may_cancel=adds)
+        return self._with_warning(oracle.judge(result), got)
+
+    def _each_oracle(self) -> Iterator[Oracle]:
+        """Yield an oracle for each way to hold the plain numbers, with the usual way first."""
+        seen = set()
+        for dtype in (compute_dtype(self._dtype), torch.float64, self._dtype):
+            inputs = map_leaves(partial(_held_in, dtype), self._call.inputs)
+            numbers = str([float(x) for x in leaves(inputs) if _is_a_number(x)])
+            if numbers not in self._oracles:
+                call = self._call.replacing(inputs)
+                run = partial(self._run, call)
+                self._oracles[numbers] = Oracle(run(), run, partial(self._as_written, call))
+            if numbers not in seen:
+                seen.add(numbers)
+                yield self._oracles[numbers]
+
+    def _run(self, call: Call, rounding: Rounding | None = None) -> Answers:
+        wide = call.with_tensors(self._input(x, rounding) for x in call.tensors().values())
+        return replay.in_float64(self._operation, wide, rounding)
+
+    def _input(self, x: Tensor, rounding: Rounding | None) -> Tensor:
+        wide = widened(x)
+        if rounding and _is_inexact(x) and (rounding.untie or not is_exact(self._operation)):
+            values = torch.view_as_real(wide) if wide.is_complex() else wide
+            moved = rounding.perturb(values.clone(), _REDUCED.get(self._mode, x.dtype.to_real()))
+            masked = masked_places(values)
+            known = values == 0 if masked is None else masked | (values == 0)
+            values.copy_(moved if rounding.untie else values.where(known, moved))
+        return wide
+
+    def _as_written(self, call: Call) -> AsWritten:
+        """A reduced precision may cut its inputs short, which is worse than rounding them."""
+        answers: Answers = {}
+        if self._mode:
+            cut = partial(_cut_short, _REDUCED[self._mode])
+            answers = self._run(call.with_tensors(map(cut, call.tensors().values())))
+        indices = (name for name, x in self.exact.items() if not _is_inexact(x))
+        return AsWritten(answers, dict.fromkeys(indices, self._dtype), widens=True)
+
+    def _start(self, name: str, like: Tensor) -> Tensor | None:
+        """Return the earlier values of a tensor that the operator updates."""
+        before = self._tensors.get(name.removesuffix(replay.AFTER))
+        updated = before is not None and before.shape == like.shape and not name.startswith("out")
+        return before if updated else None
+
+    def _with_warning(self, check: Check, got: Tensor) -> Check:
+        if check.status == "ok" and got.dtype == torch.float32:
+            terms = max(map(Tensor.numel, self._tensors.values()), default=0) / got.numel()
+            why = f"a sum of {terms:,.0f} terms in float32 is off by {check.error:.1e}"
+            why = f"{self._mode} is on, and rounds its inputs" if self._mode else why
+            if (check.error or 0) > _NOTABLE_ERROR and (self._mode or terms > _LONG_SUM):
+                return replace(check, remark=why)
+        return check
+
+
+def _is_inexact(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
+def _distance(got: Tensor, exact: Tensor) -> float:
+    if got.shape != exact.shape:
+        return math.inf
+    return finite_l2((exact - got).abs()) if _is_inexact(got) else int((got != exact).sum())
+
+
+def _is_a_number(x: Any) -> bool:
+    return isinstance(x, float) or (isinstance(x, Tensor) and x.is_floating_point() and not x.dim())
+
+
+def _held_in(dtype: torch.dtype, x: Any) -> Any:
+    if not _is_a_number(x):
+        return x
+    held = torch.tensor(float(x), dtype=torch.float64).to(dtype)
+    if not held.isfinite():
+        return x
+    return held.to(x.dtype) if isinstance(x, Tensor) else held.item()
+
+
+def _cut_short(dtype: torch.dtype, x: Tensor) -> Tensor:
+    dropped = round(unit_roundoff(dtype) / unit_roundoff(torch.float32))
+    return (x.view(torch.int32) & -dropped).view(x.dtype) if x.dtype == torch.float32 else x
