@@ -34,6 +34,7 @@ from gradgauge.subjects.operator import replay
 _REDUCED = {"TF32": torch.float16, "HF32": torch.float16, "bfloat16": torch.bfloat16}
 # A pass gets a warning beyond this error, if a reduced precision or a long sum explains it.
 _NOTABLE_ERROR, _LONG_SUM = 1e-4, 4096
+_NOISY_ELEMENTS = 1 << 24  # The noisy runs of one call keep this many, beside the script's memory.
 
 
 class Kernel:
@@ -67,7 +68,11 @@ class Kernel:
 
         oracle = min(self._each_oracle(), key=lambda each: _distance(got, each.exact[name]))
         adds = scatters(self._operation)
-        result = Result(name, got, pick, self._start(name, got), 1 + adds, may_cancel=adds)
+        elements = sum(map(Tensor.numel, self.exact.values()))
+        result = Result(
+            name, got, pick, self._start(name, got), 1 + adds, may_cancel=adds, pooled=True,
+            most_runs=max(_NOISY_ELEMENTS / max(elements, 1), 2),
+        )  # fmt: skip
         return self._with_warning(oracle.judge(result), got)
 
     def _each_oracle(self) -> Iterator[Oracle]:
