@@ -1,7 +1,15 @@
+import sys
+
 import pytest
 from toy_project import RIGHT, project_with, write
 
 from support import commit_all
+
+
+@pytest.fixture(autouse=True)
+def _fresh_module():
+    """Commands run in this process, and every test's project calls its module `mine`."""
+    sys.modules.pop("mine", None)
 
 
 @pytest.fixture

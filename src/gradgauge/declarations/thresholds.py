@@ -24,7 +24,7 @@ class Thresholds:
     error: float = 3.0
     operations: float = 0.1
     host_syncs: float = 0
-    results: float = 1e-4
+    results: float | None = None  # Without it, results may change as far as rounding explains.
 
     def updated(self, table: Any, place: str) -> "Thresholds":
         """With the values of a table from pyproject.toml, which `place` names."""

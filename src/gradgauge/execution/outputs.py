@@ -17,11 +17,11 @@ from gradgauge.core.call import Call
 from gradgauge.declarations.fingerprint import fingerprint
 from gradgauge.declarations.routine import Routine
 from gradgauge.declarations.variant import Variant
-from gradgauge.execution.fixes import without_the_fix
 from gradgauge.numerics.checks import Check
 from gradgauge.results.records import Result
 from gradgauge.subjects import versions
 from gradgauge.subjects.driver import Driver
+from gradgauge.subjects.fixes import without_the_fix
 
 
 def record_digest(driver: Driver[Routine], variant: Variant, result: Result) -> None:
@@ -37,8 +37,7 @@ def record_digest_and_files(driver: Driver[Routine], variant: Variant, result: R
 
 def save(folder: Path, routine: Routine, group: Group, **how: Any) -> list[Result]:
     def visit(driver: Driver[Routine], variant: Variant, result: Result) -> None:
-        outputs, exact = versions.best_outputs(driver, variant, exact=True)
-        torch.save([outputs, exact], _file(folder, group, variant.name))
+        torch.save(versions.compute(driver, variant), _file(folder, group, variant.name))
         if not (file := _file(folder, group)).exists():
             parts = [dict(part) for part in vars(driver.call).values()]
             torch.save([parts, _options(routine, group)], file)
@@ -62,12 +61,12 @@ def compare(
         if not alike:
             result.judge([Check.unchecked("results", "the two versions get different options")])
             return
-        theirs, exact = _load(_file(folder, group, variant.name))
-        share, error, room = limits[case_name(group, variant.name)]
-        checks = [versions.difference(driver, variant, theirs, exact, share, error)]
+        head = _load(_file(folder, group, variant.name))
+        threshold, own_errors, room = limits[case_name(group, variant.name)]
+        base = versions.Base(driver, variant, head.exact, threshold, own_errors)
+        checks = [base.difference(head)]
         if room and not checks[0].passed:
-            rest = without_the_fix(driver, variant, theirs, exact, share, room)
-            checks.append(versions.difference(driver, variant, rest, exact, share, error))
+            checks.append(base.difference(without_the_fix(base, head, room)))
         result.judge(checks)
 
     on_theirs = replace(routine, workloads=[workload], hard=())

@@ -9,7 +9,6 @@ from itertools import groupby
 from gradgauge.cases import Group
 from gradgauge.declarations.project import Project
 from gradgauge.declarations.routine import Routine
-from gradgauge.execution.fixes import OTHER_OUTPUTS
 from gradgauge.execution.outputs import case_name
 from gradgauge.execution.server import scratch_folder
 from gradgauge.gate.changes import Change
@@ -18,6 +17,7 @@ from gradgauge.metrics.definitions import ACCURACY
 from gradgauge.numerics.checks import WORST, Check
 from gradgauge.results import known
 from gradgauge.results.records import Result
+from gradgauge.subjects.fixes import OTHER_RESULTS
 
 _DIGEST = {"operation": "evaluate_for_the_gate", "metrics": ()}
 
@@ -114,13 +114,13 @@ class Accuracy:
             # The head agrees with itself whatever it computes, so only the base's fault counts.
             mended = {check.quantity: _reach_of_mending(check) for check in change.mended_checks}
             return (
-                dict.fromkeys(before, 0.0) | mended | {OTHER_OUTPUTS: max([0.0, *mended.values()])}
+                dict.fromkeys(before, 0.0) | mended | {OTHER_RESULTS: max([0.0, *mended.values()])}
             )
         worse = {check.quantity for check in change.less_accurate_checks}
         confirmed = {
             c.quantity: c.status == "ok" and c.quantity not in worse for c in change.head.checks
         }
-        confirmed[OTHER_OUTPUTS] = change.head.status == "ok" and not worse
+        confirmed[OTHER_RESULTS] = change.head.status == "ok" and not worse
         return {name: math.inf if holds else 0.0 for name, holds in confirmed.items()}
 
     def _checked(self, side: Side, groups: Sequence[Group]) -> dict[Case, Result]:

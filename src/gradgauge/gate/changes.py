@@ -157,7 +157,8 @@ class Change:
             yield Regression("status", self.base.status, self.head.status, cause)
         if (check := self.difference) and not check.passed and not self.fixed:
             share = WORST if check.error is None else check.error
-            yield Regression("results", 0.0, share, f"{check.quantity}: {check.detail}")
+            found = "; ".join(filter(None, (check.diagnosis, check.detail)))
+            yield Regression("results", 0.0, share, f"{check.quantity}: {found}")
         if self.comparable and not self.doubt:
             yield from self._footprint_regressions()
             yield from self._error_regressions()

@@ -1,32 +1,51 @@
-"""Whether two versions of a variant compute the same, apart from rounding and chance."""
+"""Whether two versions of a variant compute the same, apart from rounding and chance.
+
+Both versions run in float64 on the same inputs. Another order of the same arithmetic then changes
+almost nothing, whereas another formula changes as much as it does in any dtype. The base takes the
+part of the oracle, and the judge holds the head's results to the base's noise in float32, since a
+constant or a kernel may still have only that precision. A loss of precision does not show in
+float64. The gate finds that in each version's own error.
+
+An optimizer is judged on its update. Rounding a weight to float32 can cost more than a whole step,
+but neither run does that, so it must not excuse a wrong step. The judge therefore lets noise take
+half of an update's digits, and more only where float64's own rounding does.
+
+Three cases are judged by the norm of the difference alone:
+
+- The user has set a threshold.
+- One version refuses float64. Both sides' rounding errors are then part of the difference.
+- The base draws random numbers, and the head may draw other ones.
+"""
 
 import hashlib
 import math
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from gradgauge.core.tensors import finite_l2, raw_bytes
-from gradgauge.declarations.routine import Routine
+from gradgauge.core.tensors import finite_l2, identical, raw_bytes
+from gradgauge.declarations.routine import OptimizerRoutine, Routine
 from gradgauge.declarations.variant import Variant
-from gradgauge.numerics.arithmetic import uncompiled
-from gradgauge.numerics.bounds import by_norm
-from gradgauge.numerics.chance import Noise
-from gradgauge.numerics.checks import WORST, Check, Limit, worst
-from gradgauge.numerics.comparison import Piece, compare
-from gradgauge.numerics.formats import unit_roundoff
+from gradgauge.numerics import policy
+from gradgauge.numerics.arithmetic import Jitter, in_float64, uncompiled
+from gradgauge.numerics.checks import WORST, Check, worst
+from gradgauge.numerics.formats import precision, unit_roundoff
+from gradgauge.numerics.judge import judge
+from gradgauge.numerics.noise import Noise
+from gradgauge.numerics.noisy import Rounding
+from gradgauge.numerics.oracle import Answers, AsWritten, Oracle, Result
 from gradgauge.subjects.driver import Driver, Outputs
 
-_TIMES, _ROUNDINGS, _NOISY_RUNS = 4, 4, 4
-# No further noisy run could explain a difference that is this many times the limit and this large.
-_HOPELESS, _MANY_FLIPS = 100, 0.25
-_ORIGIN = f"{_TIMES} times what rounding and chance do to the base"
-_NO_SLACK = torch.zeros((), dtype=torch.float64)
+_OTHER_SEEDS = 4
+# Each changed case pays for its noisy runs. The later stages look for jumps and rare errors.
+_FIRST_STAGES, _STAGES_WITH_JUMPS = 2, 3
 
 
 def digest(outputs: Outputs) -> str:
+    """Return a short hash of the outputs' bits. Versions that share it need no comparison."""
     hasher = hashlib.sha256()
     for name, tensors in outputs.items():
         for tensor in tensors:
@@ -35,77 +54,153 @@ def digest(outputs: Outputs) -> str:
     return hasher.hexdigest()[:16]
 
 
-def best_outputs(driver: Driver[Routine], variant: Variant, exact: bool) -> tuple[Outputs, bool]:
-    """In float64 if it can, where a changed formula stands out from a changed rounding."""
-    if exact:
-        with suppress(Exception), uncompiled():
-            return driver.outputs(variant, exact=True), True
-    return driver.outputs(variant), False
+@dataclass(frozen=True)
+class Computed:
+    """All that one version computes in one case.
 
-
-def difference(
-    driver: Driver[Routine],
-    variant: Variant,
-    theirs: Outputs,
-    exact: bool,
-    share: float,
-    rounding_error: float,
-) -> Check:
-    """Holds the other version's outputs to this one's. The check fails if they have changed.
-
-    `share` of each quantity's norm is allowed. Without float64, so is `rounding_error`.
+    Args:
+        values: For each quantity, one tensor of float64 or of integers. A quantity that has several
+            tensors, such as an update, has them flattened and joined.
+        shapes: For each quantity, the shapes of its tensors.
+        exact: Whether the version ran in float64.
     """
-    mine, exact = best_outputs(driver, variant, exact)
-    if lost := [name for name in mine if _shapes(mine[name]) != _shapes(theirs.get(name, []))]:
-        now = _shapes(theirs.get(lost[0], []))
-        found = f"has the shape {now}, was {_shapes(mine[lost[0]])}" if now else "is missing"
-        return Check(lost[0], WORST, found)
-    if not exact:
-        share = max(share, rounding_error, _ROUNDINGS * unit_roundoff(driver.dtype))
-    moved, runs = dict.fromkeys(mine, 0.0), 0
-    while True:
-        checks = [_grade(name, theirs[name], mine[name], share, moved[name]) for name in mine]
-        check = worst(checks) if checks else Check.unchecked("value", "it returns no number")
-        hopeless = check.bound_used > _HOPELESS and (check.error or 0) > _MANY_FLIPS
-        if check.passed or runs == _NOISY_RUNS or (runs and hopeless):
-            return replace(check, detail=check.detail.replace("should be", "was"))
-        runs += 1
-        noise = Noise((-1) ** runs * unit_roundoff(torch.float32), (runs - 1) // 2)
-        with suppress(Exception), uncompiled():  # A run that breaks excuses nothing.
-            with noise:
-                noisy = driver.outputs(variant, exact=exact, chance=runs)
-            moved = {name: max(moved[name], _distance(noisy[name], mine[name])) for name in mine}
+
+    values: dict[str, Tensor]
+    shapes: dict[str, list[tuple[int, ...]]]
+    exact: bool
+
+    @classmethod
+    def of(cls, outputs: Outputs, exact: bool) -> "Computed":
+        parts = {name: list(map(_plain, tensors)) for name, tensors in outputs.items() if tensors}
+        shapes = {name: [tuple(x.shape) for x in tensors] for name, tensors in parts.items()}
+        return cls({name: _joined(tensors) for name, tensors in parts.items()}, shapes, exact)
 
 
-def _grade(name: str, got: list[Tensor], want: list[Tensor], share: float, moved: float) -> Check:
-    pieces = [
-        Piece(f"[{index}]" * (len(want) > 1), _real(new), _real(old), _NO_SLACK)
-        for index, (new, old) in enumerate(zip(got, want, strict=True))
-    ]
-    size = math.hypot(*(finite_l2(piece.want) for piece in pieces))
-    share *= any(old.is_floating_point() or old.is_complex() for old in want)
-    limits = [
-        by_norm(share, size, "the base's L2 norm"),
-        Limit("sensitivity", _TIMES * moved, _ORIGIN),
-    ]
-    check = compare(name, pieces, limits, size)
-    # Where noise alone makes it NaN, as in a run that diverges, it says nothing.
-    return Check.unchecked(name, "rounding alone breaks it") if math.isinf(moved) else check
+def compute(driver: Driver[Routine], variant: Variant, exact: bool = True) -> Computed:
+    """Run the variant in float64 if `exact` is set and it can, and else in the tested dtype."""
+    if exact:
+        with suppress(Exception), in_float64():
+            return Computed.of(driver.outputs(variant, exact=True), True)
+    return Computed.of(driver.outputs(variant), False)
 
 
-def _distance(first: list[Tensor], second: list[Tensor]) -> float:
-    if _shapes(first) != _shapes(second):
-        return math.inf
-    pairs = [(_real(a), _real(b)) for a, b in zip(first, second, strict=True)]
-    if any((b.isfinite() & ~a.isfinite()).any() for a, b in pairs):
-        return math.inf
-    return math.hypot(*(finite_l2(a - b) for a, b in pairs))
+class Base:
+    """The older version of a variant, to which a newer one's results are held.
+
+    Args:
+        driver: Has the inputs that the newer version had.
+        variant: The older version.
+        exact: Whether the newer version ran in float64.
+        threshold: The share of its norm by which the user lets a result change, if any.
+        own_errors: The share that both versions' rounding explains in the tested dtype.
+    """
+
+    def __init__(
+        self,
+        driver: Driver[Routine],
+        variant: Variant,
+        exact: bool,
+        threshold: float | None = None,
+        own_errors: float = 0.0,
+    ) -> None:
+        self.driver, self.variant, self.threshold = driver, variant, threshold
+        self.computed = compute(driver, variant, exact)
+        dtype, self._tolerance = torch.float32, threshold
+        if not self.computed.exact:
+            dtype = driver.dtype
+            roundings = 2 * policy.NORM_LIMIT * unit_roundoff(dtype)
+            self._tolerance = max(threshold or policy.UNMEASURED_CHANGE, own_errors, roundings)
+        precisions = AsWritten({}, dict.fromkeys(self.computed.values, dtype))
+        self._oracle = Oracle(self.computed.values, self._noisy, lambda: precisions, True)
+
+    def difference(self, head: Computed) -> Check:
+        """Return the check of the first result that has changed, or else the closest call."""
+        checks = []
+        for name, shapes in self.computed.shapes.items():
+            if (now := head.shapes.get(name)) != shapes:
+                found = now and f"has the shape {_listed(now)}, was {_listed(shapes)}"
+                return Check(name, WORST, found or "is missing", cause="shape")
+            checks.append(check := self._judge(name, head.values[name]))
+            if not check.passed:
+                return replace(check, detail=self._worst_element(check, head.values[name]))
+        return worst(checks) if checks else Check.unchecked("value", "it returns no number")
+
+    def _judge(self, name: str, new: Tensor) -> Check:
+        old = self.computed.values[name]
+        start = torch.zeros_like(old)  # With a start, the judge tests the gain in any dtype.
+        if (check := judge(name, new, old, Noise(torch.float32), start=start)).passed:
+            return check
+        if self._chance_explains(name, new):
+            return Check.unchecked(name, "another seed changes the base's results as much")
+        is_update = isinstance(self.driver.routine, OptimizerRoutine)
+        result = Result(
+            name,
+            new,
+            start=start,
+            may_cancel=not (is_update and self.computed.exact),
+            # The judge takes a tolerance to be for float32, and would narrow it for float64.
+            tolerance=self._tolerance and self._tolerance / precision(torch.float64),
+        )
+        check = replace(self._oracle, stages=_FIRST_STAGES).judge(result)
+        if check.passed or (check.cause == "gain" and new.numel() > 1):
+            return check
+        return replace(self._oracle, stages=_STAGES_WITH_JUMPS).judge(result)
+
+    def _noisy(self, rounding: Rounding) -> Answers:
+        exact = self.computed.exact
+        if exact and rounding.source == "inputs":
+            # Both versions have the same inputs. What neither can avoid is float64's rounding.
+            rounding = Rounding(torch.float64, "operations", rounding.seed)
+        with uncompiled(), in_float64((), rounding) if exact else Jitter(rounding):
+            outputs = self.driver.outputs(self.variant, exact=exact)
+        return Computed.of(outputs, exact).values
+
+    def _chance_explains(self, name: str, new: Tensor) -> bool:
+        old = self.computed.values[name]
+        if (old.isfinite() & ~new.isfinite()).any():
+            return False
+        others = (run[name] for run in self._with_other_seeds if name in run)
+        moved = [finite_l2(x.double() - old) for x in others if x.shape == old.shape]
+        return 0 < finite_l2(new.double() - old) <= policy.TIMES_ANOTHER_SEED * max([0, *moved])
+
+    @cached_property
+    def _with_other_seeds(self) -> list[Answers]:
+        exact, runs = self.computed.exact, list[Answers]()
+        with suppress(Exception), in_float64() if exact else uncompiled():
+            for chance in range(1, _OTHER_SEEDS + 1):
+                outputs = self.driver.outputs(self.variant, exact=exact, chance=chance)
+                runs.append(Computed.of(outputs, exact).values)
+                if identical(runs, [self.computed.values]):  # It draws no random numbers.
+                    return []
+        return runs
+
+    def _worst_element(self, check: Check, new: Tensor) -> str:
+        old, shapes = self.computed.values[check.quantity], self.computed.shapes[check.quantity]
+        distance = (new.double() - old).abs().nan_to_num(math.inf)
+        distance.masked_fill_(old.isnan() | (new == old), 0)
+        index = tuple(check.place) if check.place else _unravel(int(distance.argmax()), old.shape)
+        place = str(list(index) or "")
+        if len(shapes) > 1:
+            which, rest = 0, index[0]
+            while rest >= (size := math.prod(shapes[which])):
+                which, rest = which + 1, rest - size
+            place = f"[{which}]{list(_unravel(rest, shapes[which])) or ''}"
+        return f"{place} is {new[index].item():.9g}, was {old[index].item():.9g}".lstrip()
 
 
-def _real(tensor: Tensor) -> Tensor:
-    dense = tensor.to_dense()
-    return (torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense).double()
+def _plain(tensor: Tensor) -> Tensor:
+    x = tensor.detach().to_dense()
+    x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+    return x.double() if x.is_floating_point() else x.long()
 
 
-def _shapes(tensors: list[Tensor]) -> str:
-    return ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat([x.flatten() for x in tensors])
+
+
+def _unravel(index: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(index // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))
+
+
+def _listed(shapes: list[tuple[int, ...]]) -> str:
+    return ", ".join(map(str, shapes))
