@@ -10,7 +10,8 @@ from torch.nn import functional
 from gradgauge import Bound, FunctionRoutine, HardInputs, Variant, Workload
 from gradgauge.cases import Group, Setting
 from gradgauge.reproducing.hunt import search
-from gradgauge.reproducing.shrinking import Candidate, shrink
+from gradgauge.reproducing.shrinkable import DeclaredInput
+from gradgauge.reproducing.shrinking import shrink
 from support import randn
 
 
@@ -30,7 +31,7 @@ def form(make=sized, **more):
 
 
 def shrunk(form, x, fails, seed=0):
-    start = Candidate(form, *x.shape, seed, (x,))
+    start = DeclaredInput(form, *x.shape, seed, (x,))
     assert fails(**start.inputs())
     return shrink(start, lambda candidate: fails(**candidate.inputs())).inputs()
 
@@ -61,7 +62,7 @@ def test_a_fault_that_needs_a_certain_label_shrinks_too(seed):
         return (x.gather(1, label[:, None]) > 90).any()
 
     x = randn(3, 4)
-    x[2, Candidate(form(labelled), 3, 4, seed).ordinary()["label"][2]] = 95
+    x[2, DeclaredInput(form(labelled), 3, 4, seed).ordinary()["label"][2]] = 95
     assert shrunk(form(labelled), x, fails, seed)["x"].tolist() == [[95]]
 
 

@@ -23,8 +23,10 @@ from gradgauge.declarations.routine import Routine
 from gradgauge.engine import evaluate
 from gradgauge.metrics.definitions import ACCURACY
 from gradgauge.numerics.checks import WORST
-from gradgauge.reproducing.saved_case import WORKLOAD, SavedCase, write_case
-from gradgauge.reproducing.shrinking import Candidate, shrink
+from gradgauge.reproducing.recorded import WORKLOAD
+from gradgauge.reproducing.saved_case import SavedCase, write_case
+from gradgauge.reproducing.shrinkable import DeclaredInput
+from gradgauge.reproducing.shrinking import Fault, shrink
 from gradgauge.results.records import Result
 
 _MOST_ROWS, _EXTRA_COLUMNS = 4, 12
@@ -33,13 +35,11 @@ _LARGEST_VALUE = 100.0
 _EXAMPLES_IN_A_ROUND = 300
 # Once there is a failure, the rest of the time is kept for shrinking it.
 _SHARE_FOR_HUNTING = 0.6
-# Shrinking may trade this much of a fault's size for a smaller input.
-_SEVERITY_KEPT = 0.1
 
 
 @dataclass(frozen=True)
 class Catch:
-    candidate: Candidate
+    candidate: DeclaredInput
     case: SavedCase
     result: Result
 
@@ -52,7 +52,7 @@ class Catch:
 
 
 class _Stop(BaseException):
-    """Not an Exception, which Hypothesis would take for a failing example."""
+    """Ends a round. Hypothesis would take an ordinary exception for a failing example."""
 
 
 def search(
@@ -62,7 +62,7 @@ def search(
     folder: Path,
     announce: Callable[[str | None], None] = lambda variant: None,
 ) -> Result:
-    """The result of the group's one variant on the worst input found, which `folder` gets."""
+    """Save the worst input found for the group's one variant in `folder`, and return its result."""
     hunt = _Hunt(routine, group, announce)
     catch = hunt.run(seconds)
     result = replace(catch.result, setting=group.setting, seed=group.seed)
@@ -123,7 +123,7 @@ class _Hunt:
         # Outside the settings, a seed would switch the database off.
         @hypothesis.seed(self._seeds.getrandbits(64))
         @hypothesis.given(st.composite(self._draw)())
-        def attempt(candidate: Candidate) -> None:
+        def attempt(candidate: DeclaredInput) -> None:
             if over():
                 raise _Stop
             catch = self._check(candidate)
@@ -135,20 +135,16 @@ class _Hunt:
             attempt()
 
     def _shrink(self, over: Callable[[], bool]) -> None:
-        wanted = max(self._worst.severity * _SEVERITY_KEPT, math.nextafter(1, 2))
+        fault = Fault(self._worst.result)
 
-        def still_fails(candidate: Candidate) -> bool:
-            if over():
-                raise _Stop
-            catch = self._check(candidate)
-            if catch.severity >= wanted:
+        def still_fails(candidate: DeclaredInput) -> bool:
+            if fault.shows_in((catch := self._check(candidate)).result):
                 self._catch = catch
             return self._catch is catch
 
-        with contextlib.suppress(_Stop):
-            shrink(self._worst.candidate, still_fails)
+        shrink(self._worst.candidate, still_fails, over)
 
-    def _check(self, candidate: Candidate) -> Catch:
+    def _check(self, candidate: DeclaredInput) -> Catch:
         self.tried += 1
         setting, (variant,) = self._group.setting, self._group.variants
         inputs = Call(candidate.inputs()).to("cpu", DTYPES[setting.dtype]).inputs
@@ -158,11 +154,11 @@ class _Hunt:
         (result,) = evaluate(routine, self._group, ACCURACY, thorough=True, announce=self._announce)
         return Catch(candidate, case, result)
 
-    def _draw(self, draw: Any) -> Candidate:
+    def _draw(self, draw: Any) -> DeclaredInput:
         form: HardInputs = draw(st.sampled_from(self._forms))
         rows = draw(st.integers(1, _MOST_ROWS))
         columns = form.fewest_columns + draw(st.integers(0, _EXTRA_COLUMNS))
-        candidate = Candidate(form, rows, columns, self._seed + draw(st.integers(0, 255)))
+        candidate = DeclaredInput(form, rows, columns, self._seed + draw(st.integers(0, 255)))
         number = _values(form)
         values = tuple(
             _repeated([draw(number) for _ in range(min(shape.numel(), _MOST_DRAWN))], shape)
@@ -177,7 +173,7 @@ def _repeated(numbers: list[float], shape: torch.Size) -> torch.Tensor:
 
 
 def _values(form: HardInputs) -> st.SearchStrategy[float]:
-    """Eighths, which read well, or any float32 from 2^-20 up; and the regimes' special values."""
+    """Draw eighths, which read well, any float32 from 2^-20 up, or a regime's special value."""
     eighths = st.integers(-8 * int(_LARGEST_VALUE), 8 * int(_LARGEST_VALUE)).map(lambda n: n / 8)
     sizes = st.floats(2.0**-20, _LARGEST_VALUE, width=32)
     specials = {STOCK[name].special for name in form.regimes}
