@@ -1,9 +1,9 @@
 """Asking git. Nothing here writes to the repository."""
 
 import os
-import subprocess
 from pathlib import Path
 
+from gradgauge.core import processes
 from gradgauge.core.errors import UsageError
 
 _SET_FOR_HOOKS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
@@ -17,18 +17,12 @@ def git(folder: Path, *arguments: str, stdin: str = "", **environment: str) -> s
     # Without optional locks, `git status` leaves the index as it is.
     command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
     try:
-        finished = subprocess.run(
-            command,
-            input=os.fsencode(stdin),
-            capture_output=True,
-            check=False,
-            env=outside_a_hook() | environment,
-        )
+        finished = processes.run(command, stdin, outside_a_hook() | environment)
     except OSError as error:
         raise GitError(f"cannot run git: {error.strerror}") from None
-    if finished.returncode:
-        raise GitError(f"git in {folder}: {os.fsdecode(finished.stderr).strip()}")
-    return os.fsdecode(finished.stdout).rstrip("\n")
+    if finished.status:
+        raise GitError(f"git in {folder}: {finished.err.strip()}")
+    return finished.out.rstrip("\n")
 
 
 def outside_a_hook() -> dict[str, str]:

@@ -3,22 +3,19 @@
 import json
 import os
 import signal
-import subprocess
 import sys
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 
-import psutil
 import typer
 
 from gradgauge import _autoload
 from gradgauge.cli.output import INTERRUPTED, console, errors
 from gradgauge.core.errors import UsageError
+from gradgauge.core.processes import Child, Janitor, describe_status
 from gradgauge.declarations.project import find_project
-from gradgauge.execution import janitor
 from gradgauge.execution.worker import describe_device
 from gradgauge.reports.audit import doubt
 from gradgauge.reports.audit_folder import publish
@@ -56,33 +53,29 @@ def audit(
     settings = Settings(str(out.absolute()), *step_range(steps), names(known), names(save_inputs))
     with (
         claimed(out, RUN_FILES, store.FORMAT, store.FORMAT_VERSION),
-        tempfile.TemporaryDirectory() as scratch,
-        _janitor(scratch) as tell,
+        Janitor() as janitor,
         _termination_noted() as terminated,
     ):
-        so_far, complete = Path(scratch, "so_far.json"), Path(scratch, "complete.json")
+        so_far, complete = (Path(janitor.folder, f"{n}.json") for n in ("so_far", "complete"))
         job = {"command": [str(script), *(arguments or ())], "settings": asdict(settings)}
         job |= {"device": device, "stop": stop, "so_far": str(so_far), "complete": str(complete)}  # type: ignore[dict-item]
-        variables = os.environ | (_autoload.ENVIRONMENT if device else {}) | {janitor.MARK: scratch}
-        child = subprocess.Popen([sys.executable, runner.__file__, json.dumps(job)], env=variables)
-        tell(child.pid)
+        variables = (_autoload.ENVIRONMENT if device else {}) | janitor.mark
+        child = Child([sys.executable, runner.__file__, json.dumps(job)], variables)
+        janitor.watch(child.pid)
         run, interrupted = None, False
         try:
-            while not _has_ended(child, _POLL_SECONDS):
-                if run is None and complete.exists() and not _has_ended(child, _SECONDS_TO_END):
+            while not child.has_ended(_POLL_SECONDS):
+                if run is None and complete.exists() and not child.has_ended(_SECONDS_TO_END):
                     run = _report(complete, out, "")
                     errors.print("The audit is done, and the script goes on. Ctrl-C ends it.")
         except KeyboardInterrupt:
             interrupted = True
-            # The janitor cannot trace the script's children once the script has ended.
-            with suppress(psutil.Error):
-                for process in psutil.Process(child.pid).children(recursive=True):
-                    tell(process.pid)
+            janitor.watch(child.pid)  # It has started children since.
             (_terminate if terminated else _interrupt)(child)
         broke = "" if interrupted else _why_it_broke(child.returncode)
         run = run or _report(complete if complete.exists() else so_far, out, broke)
         if not interrupted:  # What the script has left running on purpose is its own affair.
-            tell(janitor.SPARE)
+            janitor.spare()
     facts = run.environment["audit"]
     if any(result.fails_the_run for result in run.results):
         errors.print(*[f"gradgauge: {broke}\n"] * bool(broke), end="")
@@ -104,21 +97,6 @@ def _doubt(run: store.Run) -> str:
     return found or "the script ended in the middle of the audit" * (not run.complete)
 
 
-def _has_ended(child: "subprocess.Popen[bytes]", seconds: float) -> bool:
-    with suppress(subprocess.TimeoutExpired):
-        child.wait(seconds)
-    return child.returncode is not None
-
-
-@contextmanager
-def _janitor(scratch: str) -> Iterator[Callable[[object], object]]:
-    """It ends the script even if this process is killed. The function sends it a line."""
-    with janitor.start(scratch) as process:
-        pipe = process.stdin
-        assert pipe is not None
-        yield lambda line: pipe.write(f"{line}\n".encode())
-
-
 @contextmanager
 def _termination_noted() -> Iterator[list[int]]:
     """SIGTERM interrupts as Ctrl-C does. The list tells them apart."""
@@ -135,30 +113,24 @@ def _termination_noted() -> Iterator[list[int]]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _terminate(child: "subprocess.Popen[bytes]") -> None:
+def _terminate(child: Child) -> None:
     """The script gets the signal that it would get without the audit, and time to act on it."""
     child.terminate()
     with suppress(KeyboardInterrupt):
-        _has_ended(child, _SECONDS_TO_TERMINATE)
-    _kill(child)
+        child.has_ended(_SECONDS_TO_TERMINATE)
+    child.end()
 
 
-def _interrupt(child: "subprocess.Popen[bytes]") -> None:
+def _interrupt(child: Child) -> None:
     """A terminal has sent Ctrl-C to the script too. A job runner has told only this process."""
     try:
-        if not _has_ended(child, _SECONDS_TO_END) and not sys.stdin.isatty():
+        if not child.has_ended(_SECONDS_TO_END) and not sys.stdin.isatty():
             child.send_signal(signal.SIGINT if os.name == "posix" else signal.SIGTERM)
         child.wait()
     except KeyboardInterrupt:
-        _kill(child)
-
-
-def _kill(child: "subprocess.Popen[bytes]") -> None:
-    child.kill()
-    child.wait()
+        child.end()
 
 
 def _why_it_broke(status: int) -> str:
-    if status < 0:
-        return f"the script crashed with {signal.Signals(-status).name}"
-    return f"the script ended with exit status {status}" if status else ""
+    how = "crashed" if status < 0 else "ended"
+    return f"the script {how} with {describe_status(status)}" if status else ""

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from gradgauge.cases import Group, by_device
 from gradgauge.core.errors import UsageError, command_failure, describe
+from gradgauge.core.processes import scratch_folder
 from gradgauge.execution import shipping
 from gradgauge.execution.pool import Pool
-from gradgauge.execution.server import scratch_folder
 from gradgauge.execution.worker import Environment, describe_device
 from gradgauge.results.environment import describe_machine
 from gradgauge.results.records import Result, host_name

@@ -3,15 +3,15 @@
 import json
 import os
 import shutil
-import subprocess
 import tempfile
 import threading
 from functools import cache
 from pathlib import Path
 
+from gradgauge.core import processes
 from gradgauge.core.errors import UsageError
 from gradgauge.core.files import cache_folder
-from gradgauge.execution.server import LENT, scratch_folder
+from gradgauge.core.processes import LENT, scratch_folder
 
 _OLDEST = [3, 11]
 _LIST_PACKAGES = """
@@ -21,7 +21,7 @@ found = {re.sub("[-_.]+", "-", d.metadata["Name"] or "").lower(): d.version
          for d in reversed(list(distributions()))}
 print(json.dumps(dict(found, python=platform.python_version())))
 """
-_relays: dict[str, tuple[subprocess.Popen[str], str]] = {}
+_relays: dict[str, tuple[processes.Child, str]] = {}
 _starting = threading.Lock()
 
 
@@ -43,15 +43,8 @@ def find_interpreter(given: str) -> str:
 def packages_of(python: str) -> dict[str, str]:
     """Their versions by name, and that of Python itself."""
     try:
-        finished = subprocess.run(
-            [python, "-c", _LIST_PACKAGES],
-            cwd=scratch_folder(),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            check=False,
-        )
-        return dict(json.loads(finished.stdout.splitlines()[-1]))
-    except (OSError, ValueError, IndexError):
+        return dict(processes.ask_python(python, _LIST_PACKAGES))
+    except (OSError, ValueError):
         raise UsageError(f"{python} does not run as a Python 3 interpreter") from None
 
 
@@ -69,24 +62,17 @@ def relay_address(python: str) -> str:
     return _relays[python][1]
 
 
-def _start_relay(python: str) -> tuple[subprocess.Popen[str], str]:
+def _start_relay(python: str) -> tuple[processes.Child, str]:
     # A copy of this package alone, so that nothing else of this environment comes along.
     folder = Path(tempfile.mkdtemp(dir=scratch_folder()))
     shutil.copytree(Path(__file__).parents[1], folder / "gradgauge")
-    variables = os.environ | {LENT: scratch_folder(), "GRADGAUGE_CACHE": str(cache_folder())}
-    paths = filter(None, (str(folder), variables.get("PYTHONPATH")))
+    paths = os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))
+    variables = {"PYTHONPATH": paths, "GRADGAUGE_CACHE": str(cache_folder())}
+    variables |= dict.fromkeys((LENT, "TMPDIR"), scratch_folder())
     with (folder / "log").open("wb") as log:
-        process = subprocess.Popen(
-            [python, "-P", "-c", "from gradgauge.execution.relay import serve; serve()"],
-            env=variables | {"PYTHONPATH": os.pathsep.join(paths), "TMPDIR": scratch_folder()},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            text=True,
-            start_new_session=True,
-        )
-    for line in process.stdout or ():
+        command = [python, "-P", "-c", "from gradgauge.execution.relay import serve; serve()"]
+        relay = processes.Child(command, variables, log)
+    for line in map(os.fsdecode, relay.stdout or ()):
         if line.startswith(LENT):  # An import may have printed something first.
-            return process, str(json.loads(line.removeprefix(LENT)))
-    cause = (folder / "log").read_text(errors="replace").strip().rpartition("\n")[2]
-    raise UsageError(f"{python} cannot start a worker: {cause}")
+            return relay, str(json.loads(line.removeprefix(LENT)))
+    raise UsageError(f"{python} cannot start a worker: {processes.last_line(folder / 'log')}")

@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Listener
 
-from gradgauge.execution.server import LENT, worker_context
+from gradgauge.core.processes import LENT
+from gradgauge.execution.server import worker_context
 from gradgauge.execution.tree import Tree
 from gradgauge.execution.worker import Environment
 from gradgauge.source import Source

@@ -5,7 +5,6 @@ All requests and replies are JSON. `gradgauge.execution.service` defines them.
 
 import json
 import os
-import signal
 import tempfile
 import threading
 import time
@@ -18,11 +17,12 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from gradgauge import _autoload, devices
+from gradgauge.core import processes
 from gradgauge.core.errors import UsageError
 from gradgauge.devices.base import CARD_VARIABLE, absent
 from gradgauge.execution import service
 from gradgauge.execution.interpreters import relay_address
-from gradgauge.execution.server import scratch_folder, worker_context
+from gradgauge.execution.server import worker_context
 from gradgauge.execution.tree import Tree
 from gradgauge.source import Source
 
@@ -127,7 +127,7 @@ class RelayedWorker(Worker):
 
 class LocalWorker(Worker):
     def __init__(self, environment: Environment, stop: Stop) -> None:
-        context, scratch = worker_context(), scratch_folder()
+        context, scratch = worker_context(), processes.scratch_folder()
         self._timeout, self._stop = environment.timeout, stop
         # A count of signs of life, and the current activity. Shared memory wakes no one mid-timing.
         self._pulse = context.RawArray("q", [0, service.LOADING])
@@ -143,10 +143,7 @@ class LocalWorker(Worker):
         theirs.close()
 
     def __exit__(self, *_: object) -> None:
-        with suppress(OSError, AttributeError):  # Its children too, where there are groups.
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.kill()
-        self._process.join()
+        processes.end_fork(self._process)
         self._connection.close()
         self._log.unlink(missing_ok=True)
 
@@ -171,8 +168,7 @@ class LocalWorker(Worker):
 
     def _cause_of_death(self) -> str:
         self._process.join(5)
-        if (code := self._process.exitcode or 0) >= 0:
-            last = self._log.read_text(errors="replace").strip().splitlines()[-1:]
-            return "; ".join([f"crashed: exit status {code}", *(line[:300] for line in last)])
-        name = signal.Signals(-code).name
-        return f"crashed: {name}" + (", probably out of memory" if name == "SIGKILL" else "")
+        how = processes.describe_status(status := self._process.exitcode or 0)
+        if status >= 0 and (words := processes.last_line(self._log)):
+            return f"crashed: {how}; {words}"
+        return f"crashed: {how}" + (", probably out of memory" if how == "SIGKILL" else "")

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from gradgauge.cases import Group
+from gradgauge.core.processes import scratch_folder
 from gradgauge.declarations.project import Project
 from gradgauge.declarations.routine import Routine
 from gradgauge.execution.outputs import case_name
-from gradgauge.execution.server import scratch_folder
 from gradgauge.gate.changes import Change
 from gradgauge.gate.sides import Case, Side, as_groups, by_case
 from gradgauge.metrics.definitions import ACCURACY

@@ -1,7 +1,6 @@
 """Copies of the measured code at a commit."""
 
 import pkgutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -9,9 +8,9 @@ from contextlib import contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from gradgauge.core import processes
 from gradgauge.core.errors import UsageError
 from gradgauge.declarations.project import Project
-from gradgauge.execution.server import scratch_folder
 from gradgauge.execution.tree import Tree
 from gradgauge.gate.copies import Copy
 from gradgauge.git import git, outside_a_hook, resolve
@@ -28,7 +27,7 @@ def exported(project: Project, revision: str | None, python: str | None = None) 
     assert project.root is not None
     source = (project.root / project.source).resolve()
     commit = None if revision is None else resolve(top, revision)
-    with tempfile.TemporaryDirectory(dir=scratch_folder()) as scratch:
+    with tempfile.TemporaryDirectory(dir=processes.scratch_folder()) as scratch:
         copy = Copy(top, commit, Path(scratch).resolve() / "tree")
         failure, generated = "", []
         if project.build is None:
@@ -78,28 +77,15 @@ def packages_in(source: Path, suite: Path | None = None) -> list[str]:
 
 
 def _build(copy: Path, target: Path, arguments: tuple[str, ...], python: str | None) -> str:
-    """Why it failed, if it did."""
+    """Install the copy into `target`. Return why that failed, or nothing."""
     target.mkdir()
-    command = [
-        python or sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        "--disable-pip-version-check",
-    ]
-    finished = subprocess.run(
-        [*command, "--target", str(target), *arguments, str(copy)],
-        # The copy has no git history.
-        env={"SETUPTOOLS_SCM_PRETEND_VERSION": "0"} | outside_a_hook(),
-        capture_output=True,
-        text=True,
-        errors="replace",
-        check=False,
-    )
-    lines = [line.strip() for line in finished.stderr.splitlines() if "error" in line.lower()]
-    causes = [line for line in lines if "subprocess" not in line] or [finished.stderr[-300:]]
-    return f"pip cannot build the project: {causes[0]}" if finished.returncode else ""
+    pip = [python or sys.executable, "-m", "pip", "--disable-pip-version-check"]
+    command = [*pip, "install", "--no-deps", "--target", str(target), *arguments, str(copy)]
+    variables = {"SETUPTOOLS_SCM_PRETEND_VERSION": "0"} | outside_a_hook()  # It has no git history.
+    finished = processes.run(command, variables=variables)
+    lines = [line.strip() for line in finished.err.splitlines() if "error" in line.lower()]
+    causes = [line for line in lines if "subprocess" not in line] or [finished.err[-300:]]
+    return f"pip cannot build the project: {causes[0]}" if finished.status else ""
 
 
 def _is_namespace_package(path: Path) -> bool:

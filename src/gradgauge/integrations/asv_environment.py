@@ -4,14 +4,14 @@ torch-npu must match the host's CANN, and needs a CPU build of torch that pip ma
 are borrowed from the environment that asv was started from, if that has them.
 """
 
-import json
 import os
 import shutil
-import subprocess
 import sys
 import sysconfig
 from importlib import metadata
 from pathlib import Path
+
+from gradgauge.core.processes import ask_python
 
 _NAME = "gradgauge-borrowed"
 _FIND = """
@@ -31,8 +31,7 @@ def borrow(python: str, site: Path) -> str:
     links, path_file = site / _NAME, site / f"{_NAME}.pth"
     path_file.unlink(missing_ok=True)
     shutil.rmtree(links, ignore_errors=True)
-    answer = subprocess.run([python, "-P", "-c", _FIND], capture_output=True, check=True).stdout
-    if (found := json.loads(answer.splitlines()[-1])) is None:
+    if (found := ask_python(python, _FIND)) is None:
         return "There is no torch-npu to borrow."
     version, tops = found[0].partition("+")[0], list(map(Path, found[1]))
     # asv names its series after the version that it installed, which must stay true.

@@ -4,12 +4,14 @@ import os
 import sys
 import tempfile
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 
+from gradgauge.core import processes
 from gradgauge.core.errors import Unavailable, explain
 from gradgauge.subjects.optimizer.stepping import Setup, Stepper, step_count
 
@@ -45,25 +47,21 @@ class _ShardedStepper(Stepper):
 
 
 def sharded_weights(setup: Setup) -> list[Tensor] | str:
-    """The weights after the last step, or what went wrong."""
+    """Return the weights after the last step, or words that say what went wrong."""
     if sys.platform != "linux" or not distributed.is_available():
         raise Unavailable("sharding is checked only on Linux, with torch.distributed")
     with tempfile.TemporaryDirectory() as name:
-        folder, ended = Path(name), ""
-        try:
-            torch.multiprocessing.start_processes(  # type: ignore[attr-defined, no-untyped-call]
-                _run, (setup, folder), _PROCESSES, start_method="fork"
-            )
-        except torch.multiprocessing.ProcessExitedException as error:  # type: ignore[attr-defined]
-            ended = str(error)
-        if ended:
+        folder = Path(name)
+        if status := processes.run_forks(partial(_run, setup, folder), _PROCESSES):
             causes = sorted(folder.glob("*.error"), key=lambda file: file.stat().st_mtime_ns)
-            return f"raises {causes[0].read_text('utf-8')}" if causes else ended
+            if causes:
+                return f"raises {causes[0].read_text('utf-8')}"
+            return f"a process ended with {processes.describe_status(status)}"
         weights: list[Tensor] = torch.load(folder / "0.pt")
         return weights
 
 
-def _run(rank: int, setup: Setup, folder: Path) -> None:
+def _run(setup: Setup, folder: Path, rank: int) -> None:
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     distributed.init_process_group(

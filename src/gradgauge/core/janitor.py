@@ -1,4 +1,4 @@
-"""A small process that cleans up after a command, even after one that was killed.
+"""The program of `processes.Janitor`, which cleans up even after a command that was killed.
 
 It waits for its standard input to close. Then it ends every process that carries the command's
 mark, and removes the command's temporary folder. On that input the command may send the id of a
@@ -7,19 +7,10 @@ process that must end too, with all of its descendants, or `SPARE` so that none 
 
 import os
 import shutil
-import subprocess
 import sys
 from contextlib import suppress
 
 MARK, SPARE = "GRADGAUGE_SCRATCH", "spare"
-
-
-def start(folder: str) -> "subprocess.Popen[bytes]":
-    """Start the janitor for the processes whose variable `MARK` names this temporary folder."""
-    command, nowhere = [sys.executable, "-P", __file__, folder], subprocess.DEVNULL
-    return subprocess.Popen(
-        command, 0, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere, start_new_session=True
-    )
 
 
 def _end_processes(folder: str) -> None:
