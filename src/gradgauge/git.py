@@ -1,4 +1,4 @@
-"""Asking git. Nothing here writes to the repository."""
+"""Running git. Nothing here writes to the user's repository."""
 
 import os
 from pathlib import Path
@@ -10,10 +10,11 @@ _SET_FOR_HOOKS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR"
 
 
 class GitError(UsageError):
-    """git is missing, or said no."""
+    """git is missing, or has exited with an error."""
 
 
 def git(folder: Path, *arguments: str, stdin: str = "", **environment: str) -> str:
+    """Run git in `folder` with further environment variables, and return what it prints."""
     # Without optional locks, `git status` leaves the index as it is.
     command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
     try:
@@ -26,12 +27,12 @@ def git(folder: Path, *arguments: str, stdin: str = "", **environment: str) -> s
 
 
 def outside_a_hook() -> dict[str, str]:
-    """This process's variables, without those that tie git to one repository and folder."""
+    """Return this process's variables, without those that tie git to one repository and folder."""
     return {name: value for name, value in os.environ.items() if name not in _SET_FOR_HOOKS}
 
 
 def resolve(folder: Path, revision: str) -> str:
-    """The commit's full hash, or a UsageError with the fetch that would bring it."""
+    """Return the commit's full hash, or raise a UsageError with the fetch that would bring it."""
     shallow = git(folder, "rev-parse", "--is-shallow-repository") == "true"
     try:
         return git(folder, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")

@@ -22,9 +22,9 @@ def main() -> None:
     try:
         app(prog_name="gradgauge")
     except Exception as error:
-        from gradgauge.cli.output import errors
+        from gradgauge.cli.output import warn
 
-        errors.print(f"gradgauge: {command_failure(error)}", soft_wrap=True)
+        warn(f"gradgauge: {command_failure(error)}")
         sys.exit(2)
     finally:
         signal.signal(signal.SIGTERM, previous)

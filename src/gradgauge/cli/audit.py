@@ -12,7 +12,7 @@ from pathlib import Path
 import typer
 
 from gradgauge import _autoload
-from gradgauge.cli.output import INTERRUPTED, console, errors
+from gradgauge.cli.output import INTERRUPTED, console, warn
 from gradgauge.core.errors import UsageError
 from gradgauge.core.processes import Child, Janitor, describe_status
 from gradgauge.declarations.project import find_project
@@ -57,8 +57,9 @@ def audit(
         _termination_noted() as terminated,
     ):
         so_far, complete = (Path(janitor.folder, f"{n}.json") for n in ("so_far", "complete"))
-        job = {"command": [str(script), *(arguments or ())], "settings": asdict(settings)}
-        job |= {"device": device, "stop": stop, "so_far": str(so_far), "complete": str(complete)}  # type: ignore[dict-item]
+        job: dict[str, object] = {"command": [str(script), *(arguments or ())], "stop": stop}
+        job |= {"settings": asdict(settings), "device": device}
+        job |= {"so_far": str(so_far), "complete": str(complete)}
         variables = (_autoload.ENVIRONMENT if device else {}) | janitor.mark
         child = Child([sys.executable, runner.__file__, json.dumps(job)], variables)
         janitor.watch(child.pid)
@@ -67,7 +68,7 @@ def audit(
             while not child.has_ended(_POLL_SECONDS):
                 if run is None and complete.exists() and not child.has_ended(_SECONDS_TO_END):
                     run = _report(complete, out, "")
-                    errors.print("The audit is done, and the script goes on. Ctrl-C ends it.")
+                    warn("The audit is done, and the script goes on. Ctrl-C ends it.")
         except KeyboardInterrupt:
             interrupted = True
             janitor.watch(child.pid)  # It has started children since.
@@ -78,7 +79,8 @@ def audit(
             janitor.spare()
     facts = run.environment["audit"]
     if any(result.fails_the_run for result in run.results):
-        errors.print(*[f"gradgauge: {broke}\n"] * bool(broke), end="")
+        if broke:
+            warn(f"gradgauge: {broke}")
         raise typer.Exit(1)
     if interrupted and facts.get("taken", 0) < settings.last:
         raise typer.Exit(INTERRUPTED)
@@ -94,12 +96,12 @@ def _report(file: Path, out: Path, broke: str) -> store.Run:
 
 def _doubt(run: store.Run) -> str:
     found = doubt(run.environment["audit"], of_a_script=True)
-    return found or "the script ended in the middle of the audit" * (not run.complete)
+    return found or ("" if run.complete else "the script ended in the middle of the audit")
 
 
 @contextmanager
 def _termination_noted() -> Iterator[list[int]]:
-    """SIGTERM interrupts as Ctrl-C does. The list tells them apart."""
+    """Make SIGTERM interrupt as Ctrl-C does, and give a list that records whether it came."""
     received: list[int] = []
 
     def note(number: int, _: object) -> None:
@@ -114,7 +116,7 @@ def _termination_noted() -> Iterator[list[int]]:
 
 
 def _terminate(child: Child) -> None:
-    """The script gets the signal that it would get without the audit, and time to act on it."""
+    """Send the script the signal that it would get without the audit, and give it time to act."""
     child.terminate()
     with suppress(KeyboardInterrupt):
         child.has_ended(_SECONDS_TO_TERMINATE)
@@ -122,7 +124,7 @@ def _terminate(child: Child) -> None:
 
 
 def _interrupt(child: Child) -> None:
-    """A terminal has sent Ctrl-C to the script too. A job runner has told only this process."""
+    """Wait for the script after Ctrl-C. A terminal has told it too, but a job runner has not."""
     try:
         if not child.has_ended(_SECONDS_TO_END) and not sys.stdin.isatty():
             child.send_signal(signal.SIGINT if os.name == "posix" else signal.SIGTERM)

@@ -1,29 +1,29 @@
-"""`gradgauge devices`."""
+"""`gradgauge devices` describes each kind of device, or says why it is missing."""
 
 from typing import Any
 
 from gradgauge import devices
-from gradgauge.cli.output import console
+from gradgauge.cli.output import show
 from gradgauge.core.errors import UsageError
 from gradgauge.execution.worker import describe_device
 from gradgauge.results.environment import describe_processor
 
 
 def list_devices() -> None:
-    _show("cpu", describe_processor())
+    _describe("cpu", describe_processor())
     for kind in list(devices.KINDS)[1:]:
         try:
             description = describe_device(kind)
         except UsageError as error:
-            console.print(f"{kind}: not available", style="yellow")
-            console.print(f"  {str(error).partition(': ')[2]}", soft_wrap=True)
+            show(f"{kind}: not available", style="yellow")
+            show(f"  {str(error).partition(': ')[2]}")
             continue
-        _show(kind, description)
+        _describe(kind, description)
         if description.get("count", 1) > 1:
-            console.print(f"  choose from {kind}:0 to {kind}:{description['count'] - 1}")
+            show(f"  choose from {kind}:0 to {kind}:{description['count'] - 1}")
 
 
-def _show(name: str, description: dict[str, Any]) -> None:
-    console.print(f"{name}: {description['model']}", style="green", soft_wrap=True)
+def _describe(name: str, description: dict[str, Any]) -> None:
+    show(f"{name}: {description['model']}", style="green")
     for key, value in (description.get("versions", {}) | description.get("switches", {})).items():
-        console.print(f"  {key}: {'not set' if value is None else value}", soft_wrap=True)
+        show(f"  {key}: {'not set' if value is None else value}")

@@ -1,4 +1,4 @@
-"""`gradgauge compare`, `bisect` and `calibrate`."""
+"""`gradgauge compare`, `bisect` and `calibrate`, which are the commands of the regression gate."""
 
 import sys
 import time
@@ -12,9 +12,9 @@ import typer
 
 from gradgauge.cases import take_shard
 from gradgauge.cli.options import Selection
-from gradgauge.cli.output import console, errors
+from gradgauge.cli.output import console, show, warn
 from gradgauge.cli.planning import Plan, filters_of, make_plan
-from gradgauge.core.errors import UsageError
+from gradgauge.core.errors import UsageError, some_of
 from gradgauge.execution.interpreters import differing_packages, find_interpreter
 from gradgauge.execution.tree import Tree
 from gradgauge.execution.worker import Environment
@@ -63,22 +63,18 @@ def compare(
     if any(pythons):
         environment |= {"pythons": pythons, "packages": differing_packages(*pythons)}
     with _trees(gate, base, head) as trees, comparison_folder(out):
+        notes = plan.notes
         if generated := trees[1].generated:
-            names = ", ".join(generated[:3]) + f" and {len(generated) - 3} more" * (
-                len(generated) > 3
-            )
-            note = f"Both sides use the working tree's git-ignored files: {names}."
-            environment["notes"] = [*environment.get("notes", ()), note]
-            errors.print(note, soft_wrap=True)
+            names = some_of(generated, 3)
+            notes.append(f"Both sides use the working tree's git-ignored files: {names}.")
+            warn(notes[-1])
         older, newer = (record.Revision(tree.label, tree.commit) for tree in trees)
         if ray is None:
             changes = spreading.on_cards(gate, *trees, plan.cards)
         else:
             changes, environment["hosts"] = spreading.on_a_cluster(gate, *trees, ray)
-            environment["notes"] = [
-                *environment.get("notes", ()),
-                *hosts_note(environment["hosts"]),
-            ]
+            notes += hosts_note(environment["hosts"])
+        environment |= {"notes": notes} if notes else {}
         conclude(record.Comparison(older, newer, changes, [environment]), out)
 
 
@@ -87,9 +83,10 @@ def comparison_folder(out: Path) -> AbstractContextManager[None]:
 
 
 def conclude(found: record.Comparison, out: Path) -> None:
+    """Write and print the comparison, and exit with its verdict."""
     comparison.write_comparison(found, out)
     comparison.print_comparison(console, found)
-    console.print(f"Written to {out}: {', '.join(comparison.FILE_NAMES)}", soft_wrap=True)
+    show(f"Written to {out}: {', '.join(comparison.FILE_NAMES)}")
     if any(change.regressions() for change in found.changes):
         raise typer.Exit(1)
     if doubt := why_not_compared(found.changes):
@@ -103,23 +100,18 @@ def bisect(selection: Selection, good: str, bad: str, budget: float | None, time
     with _trees(gate, good, bad) as trees:
         blames = bisection.bisect(gate, *trees)
     if not blames:
-        console.print(f"No regression from {good} to {bad}, so there is nothing to bisect.")
+        show(f"No regression from {good} to {bad}, so there is nothing to bisect.")
         return
     for suspects in dict.fromkeys(blame.suspects for blame in blames):
         sure = len(suspects) == 1
-        console.print(
+        show(
             "First bad commit:" if sure else "One of these; all but the last do not run:",
             style="bold",
         )
         for commit in suspects:
-            console.print(
-                f"  {git(repository(gate.project), 'log', '-1', '--format=%h %s', commit)}",
-                soft_wrap=True,
-            )
+            show(f"  {git(repository(gate.project), 'log', '-1', '--format=%h %s', commit)}")
         for blame in (blame for blame in blames if blame.suspects == suspects):
-            console.print(
-                f"    {blame.change.name}: {comparison.describe(blame.regression)}", soft_wrap=True
-            )
+            show(f"    {blame.change.name}: {comparison.describe(blame.regression)}")
     raise typer.Exit(1)
 
 
@@ -138,10 +130,10 @@ def _gate(plan: Plan, budget: float | None, timeout: float) -> Gate:
     start, groups = time.monotonic(), subjects_of(plan.routines, plan.groups)
 
     def say(message: str) -> None:
-        errors.print(f"[{time.monotonic() - start:.0f} s] {message}", soft_wrap=True)
+        warn(f"[{time.monotonic() - start:.0f} s] {message}")
 
     for note in plan.notes:
-        errors.print(note, soft_wrap=True)
+        warn(note)
     cases = sum(len(group.variants) for group in groups)
     seconds = default_budget(groups) if budget is None else budget
     environment = Environment(plan.source, timeout=timeout)

@@ -1,10 +1,10 @@
-"""`gradgauge init`."""
+"""`gradgauge init` writes a first suite into the user's repository, and says what to do next."""
 
 import os
 import re
 from pathlib import Path
 
-from gradgauge.cli.output import console
+from gradgauge.cli.output import show
 from gradgauge.starter.files import write_files
 from gradgauge.starter.repository import examine, own_origin
 
@@ -15,7 +15,7 @@ def init(package: str | None, origin: str | None) -> None:
         origin = Path(origin).resolve().as_uri()
     origin, given = _without_credentials(origin), origin
     for action, path in write_files(repository, origin):
-        console.print(f"{action:8} {os.path.relpath(path)}", soft_wrap=True)
+        show(f"{action:8} {os.path.relpath(path)}")
     notes = []
     if origin != given:
         notes.append(
@@ -38,11 +38,14 @@ def init(package: str | None, origin: str | None) -> None:
         "measure your own code."
     )
     for note in notes:
-        console.print(f"\n{note}", soft_wrap=True)
+        show(f"\n{note}")
 
 
 def _without_credentials(url: str) -> str:
-    """A user name is often a token too, except over SSH. pip fills in a `${VARIABLE}` itself."""
+    """Remove the URL's password, user name and query, any of which may be a token.
+
+    The user of an SSH URL stays, and so does a `${VARIABLE}`, which pip fills in itself.
+    """
 
     def kept(match: re.Match[str]) -> str:
         user, _, password = match[2].partition(":")

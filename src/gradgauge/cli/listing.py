@@ -1,7 +1,7 @@
-"""`gradgauge list`."""
+"""`gradgauge list` prints the cases that the filters choose."""
 
 from gradgauge.cli.options import Selection
-from gradgauge.cli.output import console
+from gradgauge.cli.output import console, show
 from gradgauge.cli.planning import filters_of, make_plan
 from gradgauge.reports.terminal import plain_table
 
@@ -18,6 +18,4 @@ def list_cases(selection: Selection, quick: bool, hard: bool) -> None:
     console.print(table)
     cases = sum(len(group.variants) for group in plan.groups)
     origin = " ".join(plan.flags) or plan.project.suite
-    console.print(
-        f"{cases} cases from {origin}. * marks a subject, which must pass.", soft_wrap=True
-    )
+    show(f"{cases} cases from {origin}. * marks a subject, which must pass.")

@@ -1,4 +1,4 @@
-"""`gradgauge run` and `verify`: from options to a folder of results and an exit status."""
+"""`gradgauge run` and `verify` measure the chosen cases, and write a folder of results."""
 
 from collections.abc import Generator
 from contextlib import closing
@@ -10,7 +10,7 @@ import typer
 
 from gradgauge.cases import Group, Setting, by_device, take_shard, usual_jobs
 from gradgauge.cli.options import Selection
-from gradgauge.cli.output import INTERRUPTED, Progress, console, errors
+from gradgauge.cli.output import INTERRUPTED, Progress, console, show, warn
 from gradgauge.cli.planning import Plan, filters_of, make_plan
 from gradgauge.core.errors import UsageError
 from gradgauge.core.files import PRIVATE, digest
@@ -89,7 +89,7 @@ def verify(
 
 
 def _searchable(plan: Plan) -> list[Group]:
-    """One group for each variant, since each has a search of its own."""
+    """Return one group for each variant, since each has a search of its own."""
     groups = [
         Group(replace(group.setting, workload="search"), (name,))
         for group in plan.groups
@@ -182,7 +182,7 @@ def _measure(
             if run.results:
                 folder.save()
         for name in unused_skips(source.skip, run.results):
-            errors.print(f"--skip {name!r} names no check and no workload here.", soft_wrap=True)
+            warn(f"--skip {name!r} names no check and no workload here.")
         elsewhere = set(_keys(plan.groups)) - places.keys()
         partly_run = {(setting.routine, variant) for setting, _, variant in elsewhere}
         conclude(
@@ -191,20 +191,20 @@ def _measure(
 
 
 def conclude(folder: RunFolder, doubt: str, interrupted: bool = False) -> None:
-    """Write the report, and only then print it, since printing can fail. Exits with the verdict."""
+    """Write the report, print it, and exit with the verdict. Printing can fail, so it is second."""
     run = folder.run
     failed = any(result.fails_the_run for result in run.results)
     if run.results:
         tables = Tables.of_run(run)
         files.write_report(run, tables, folder.path, "" if failed else doubt)
-        show = terminal.print_run if run.command == "run" else terminal.print_verification
-        show(console, tables, folder.path)
+        print_tables = terminal.print_run if run.command == "run" else terminal.print_verification
+        print_tables(console, tables, folder.path)
         for note in run.environment.get("notes", ()):
-            console.print(note, style="yellow", soft_wrap=True)
-        console.print(f"Report: {folder.path / PAGE_NAME}", soft_wrap=True)
+            show(note, style="yellow")
+        show(f"Report: {folder.path / PAGE_NAME}")
     if interrupted:
         kept = f"{len(run.results)} cases are kept"
-        errors.print(f"Interrupted. {kept}; add --resume to the command to go on.", soft_wrap=True)
+        warn(f"Interrupted. {kept}; add --resume to the command to go on.")
     if interrupted or failed:
         raise typer.Exit(INTERRUPTED if interrupted else 1)
     if doubt:

@@ -1,9 +1,9 @@
-"""`gradgauge merge`."""
+"""`gradgauge merge` joins the shards of a run, a comparison or an asv history."""
 
 from pathlib import Path
 
 from gradgauge.cli import gate, measuring
-from gradgauge.cli.output import console
+from gradgauge.cli.output import show
 from gradgauge.core.errors import UsageError
 from gradgauge.gate import record
 from gradgauge.results import asv_history, store
@@ -16,7 +16,7 @@ def merge(folders: list[Path], out: Path) -> None:
         return all((folder / name).is_file() for folder in folders)
 
     if all_have(asv_history.INDEX_NAME):
-        console.print(f"{out} holds {asv_history.merge_histories(folders, out)} files.")
+        show(f"{out} holds {asv_history.merge_histories(folders, out)} files.")
     elif all_have(record.FILE_NAME):
         parts = [record.read_comparison(folder / record.FILE_NAME) for folder in folders]
         comparison = record.merge_comparisons(parts)

@@ -103,13 +103,13 @@ class Selection:
     ] = None
 
     def own(self) -> dict[str, Any]:
-        """The options that bring the user's own code or inputs, as far as they were given."""
+        """Return the options that were given to bring the user's own code or inputs."""
         names = [field.name for field in fields(self)]
         given = {name: getattr(self, name) for name in names[names.index("optimizer") :]}
         return {k: str(v) if isinstance(v, Path) else v for k, v in given.items() if v or v == 0}
 
     def own_flags(self) -> list[str]:
-        """Those that a command needs in order to measure the same code on the same inputs."""
+        """Return the flags with which another command measures the same code on the same inputs."""
         return [
             f"--{name.replace('_', '-')}={value}"
             for name, given in self.own().items()
@@ -118,7 +118,7 @@ class Selection:
 
 
 def with_selection(command: Callable[..., None]) -> Callable[..., None]:
-    """Turns the command's parameter `selection` into an option for each of its fields."""
+    """Turn the command's parameter `selection` into an option for each of its fields."""
     shared = inspect.signature(Selection).parameters
 
     @wraps(command)

@@ -1,8 +1,9 @@
-"""Results go to standard output; progress and errors to standard error."""
+"""The two consoles. Results go to standard output, and progress and errors to standard error."""
 
 import errno
 import os
 import time
+from functools import partial
 from typing import Any
 
 from rich import progress
@@ -14,7 +15,7 @@ INTERRUPTED = 130
 
 
 class _Console(Console):
-    """A reader that leaves early, as `head` does, changes no verdict."""
+    """A console that goes quiet if its reader leaves early, as `head` does."""
 
     def on_broken_pipe(self) -> None:
         self.quiet = True
@@ -34,10 +35,12 @@ console = _Console(markup=False, highlight=False, emoji=False)
 if not console.is_terminal:  # A log has no width of its own, and 80 would fold the tables.
     console.width = max(console.width, 120)
 errors = _Console(markup=False, highlight=False, emoji=False, stderr=True)
+# These print a line without folding it, so that a path or a command in it can be copied.
+show, warn = partial(console.print, soft_wrap=True), partial(errors.print, soft_wrap=True)
 
 
 class Progress(progress.Progress):
-    """A bar in a terminal. In a log, a line for each new label."""
+    """Shows a bar in a terminal. In a log it prints one line for each new label."""
 
     def __init__(self, total: int, done: int) -> None:
         super().__init__(
@@ -58,4 +61,4 @@ class Progress(progress.Progress):
         if self.disable and label not in self._shown:
             self._shown.add(label)
             place, seconds = self.tasks[0].completed, time.monotonic() - self._start
-            errors.print(f"[{place}/{self._total}, {seconds:.0f} s] {label}", soft_wrap=True)
+            warn(f"[{place}/{self._total}, {seconds:.0f} s] {label}")

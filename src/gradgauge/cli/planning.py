@@ -1,4 +1,4 @@
-"""From a command's options to the suite, the cases and the devices."""
+"""Turning a command's options into the suite, the cases and the devices to measure."""
 
 import atexit
 from contextlib import ExitStack
@@ -9,7 +9,7 @@ from typing import Any
 
 from gradgauge.cases import Filters, Group, select
 from gradgauge.cli.options import Selection
-from gradgauge.cli.output import errors
+from gradgauge.cli.output import warn
 from gradgauge.core.errors import UsageError
 from gradgauge.declarations.project import Project, find_project
 from gradgauge.declarations.routine import Routine
@@ -25,6 +25,8 @@ _INTERPRETED = "TRITON_INTERPRET is set: Triton's kernels run on no card, and no
 
 @dataclass(frozen=True)
 class Plan:
+    """All that a command has settled before it starts to measure."""
+
     project: Project
     source: Source
     routines: dict[str, Routine]
@@ -46,7 +48,7 @@ class Plan:
         return found | ({"notes": self.notes} if self.notes else {})
 
     def share(self, shard: str | None) -> dict[str, Any]:
-        """What `merge` needs in order to tell that a shard is missing."""
+        """Return the facts by which `merge` can tell that a shard is missing."""
         return {"shard": shard or "1/1", "devices": list(self.filters.devices or ["cpu"])}
 
 
@@ -66,13 +68,17 @@ def make_plan(
     cards: str | None = None,
     ray: str | None = None,
 ) -> Plan:
-    """The gate gives its `base` and that one's `python`: the code may be broken elsewhere."""
+    """Load the suite, choose its cases and open their devices, or raise a UsageError.
+
+    Code that the flags name is first tried in a worker, to learn how it is called. The gate has
+    that done at the commit `base` and in the interpreter `python`, since the head may be broken.
+    """
     project, own = find_project(), selection.own()
     has_target = bool(selection.optimizer or selection.function)
     if project.root is None and has_target:
         project = replace(project, root=Path.cwd(), source="src" if Path("src").is_dir() else ".")
     elif project.root is None and not saved_case:
-        errors.print("No [tool.gradgauge] table names a suite here, so this is the bundled one.")
+        warn("No [tool.gradgauge] table names a suite here, so this is the bundled one.")
     folders = () if base and project.build is not None else _source_folders(project)
     source = Source(
         str(project.suite), list(map(str, (Path.cwd(),) * bool(own or saved_case) + folders)), **own
@@ -114,7 +120,7 @@ def _count_cards(asked: str | None, described: dict[str, Any]) -> dict[str, int]
 
 
 def _source_folders(project: Project) -> tuple[Path, ...]:
-    """Where the project's packages come from if they are not installed."""
+    """Return the folders to import the project's packages from, if they are not installed."""
     if project.root is None:
         return ()
     source = project.root / project.source
@@ -122,7 +128,7 @@ def _source_folders(project: Project) -> tuple[Path, ...]:
         return (source,)
     if any(map(find_spec, packages_in(source, project.suite))):
         return ()
-    errors.print("Building the project, which is not installed. `pip install -e .` spares this.")
+    warn("Building the project, which is not installed. `pip install -e .` spares this.")
     stack = ExitStack()
     atexit.register(stack.close)
     tree = stack.enter_context(exported(project, None))

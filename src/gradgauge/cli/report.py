@@ -1,10 +1,10 @@
-"""`gradgauge report`."""
+"""`gradgauge report` builds the dashboard from stored results."""
 
 from pathlib import Path
 
 import typer
 
-from gradgauge.cli.output import console, errors
+from gradgauge.cli.output import show, warn
 from gradgauge.declarations.project import find_project
 from gradgauge.reports.dashboard.folder import SiteFolder
 from gradgauge.reports.dashboard.site import build_site
@@ -14,13 +14,13 @@ from gradgauge.results.loading import collect
 def report(paths: list[Path], out: Path, asv_site: Path | None) -> None:
     folder, (tables, problems) = SiteFolder(out), collect(paths)
     for problem in problems:
-        errors.print(f"gradgauge: left out: {problem}", soft_wrap=True)
+        warn(f"gradgauge: left out: {problem}")
     near = list(dict.fromkeys(path if path.is_dir() else path.parent for path in paths))
     summary = build_site(
         tables, problems, folder, find_project(), [Path(), *near], asv_site or _asv_site(near)
     )
-    console.print(summary.headline, style="bold")
-    console.print(f"Dashboard: {out / 'index.html'}", soft_wrap=True)
+    show(summary.headline, style="bold")
+    show(f"Dashboard: {out / 'index.html'}")
     if problems:
         raise typer.Exit(2)
 

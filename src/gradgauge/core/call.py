@@ -51,7 +51,7 @@ class Call:
         return {**self.args, **self.kwargs}
 
     def tensors(self) -> dict[str, Tensor]:
-        """Every tensor of the arguments and the state, by its path."""
+        """Return every tensor of the arguments and the state, by a path such as `x[0]`."""
         return {
             path: leaf
             for name, value in (*self.inputs.items(), *self.state.items())
@@ -64,19 +64,22 @@ class Call:
         return sum(map(Tensor.numel, self.tensors().values()))
 
     def replacing(self, inputs: Inputs) -> "Call":
-        """The same call with these arguments."""
+        """Return the same call with these arguments."""
         args = {name: inputs[name] for name in self.args}
         return Call(args, {k: v for k, v in inputs.items() if k not in args}, self.state)
 
     def with_tensors(self, tensors: Iterable[Tensor]) -> "Call":
-        """The same call with other tensors, given in the order of `tensors()`."""
+        """Return the same call with other tensors, which are given in the order of `tensors()`."""
         parts, remaining = [dict(self.args), dict(self.kwargs), dict(self.state)], iter(tensors)
         return Call(*map_tensors(lambda _: next(remaining), parts))
 
     def to(
         self, device: str, dtype: torch.dtype | Callable[[torch.dtype], torch.dtype] | None = None
     ) -> "Call":
-        """A copy on the device. `dtype` is that of its floats, or maps each one's own."""
+        """Return a copy on the device.
+
+        `dtype` is the new dtype of all floats, or a function from each one's old dtype to its new.
+        """
 
         def copy(tensor: Tensor) -> Tensor:
             wanted = dtype(tensor.dtype) if callable(dtype) else dtype or tensor.dtype
@@ -85,7 +88,7 @@ class Call:
         return Call(*map_tensors(copy, [dict(self.args), dict(self.kwargs), dict(self.state)]))
 
     def summary(self) -> dict[str, Any]:
-        """The size, and a checksum that shows whether two runs had the same bits."""
+        """Return the size, and a checksum that shows whether two runs had the same inputs."""
         tensors, checksum = self.tensors().values(), 0
         for tensor in tensors:
             checksum = zlib.crc32(raw_bytes(tensor), checksum) if tensor.numel() else checksum
@@ -93,7 +96,10 @@ class Call:
 
 
 def in_dtype(call: Call, dtype: torch.dtype) -> Call:
-    """The narrowest floats take the dtype. The others keep theirs, unless that is narrower."""
+    """Return a copy of a call of mixed precision, for a test in `dtype`.
+
+    Its narrowest floats take that dtype. Wider ones keep their own, unless `dtype` is wider still.
+    """
     narrowest = ALL_DTYPES[narrowest_dtype(call.tensors())]
 
     def chosen(own: torch.dtype) -> torch.dtype:
@@ -108,7 +114,7 @@ def in_dtype(call: Call, dtype: torch.dtype) -> Call:
 
 
 def copy_to(tensor: Tensor, dtype: torch.dtype, device: str) -> Tensor:
-    """A copy with the same strides. Integers and masks keep their dtype."""
+    """Return a copy with the same strides. Integers and masks keep their dtype."""
     dtype = dtype if tensor.is_floating_point() else tensor.dtype
     # Cast on the CPU, so that every device gets the same bits and none needs float64.
     source = tensor.detach().cpu()
@@ -118,7 +124,11 @@ def copy_to(tensor: Tensor, dtype: torch.dtype, device: str) -> Tensor:
 
 
 def named_leaves(name: str, tree: Any) -> dict[str, Any]:
-    """Under names such as `value[0]`, whatever kind of sequence or mapping holds them."""
+    """Return the leaves of nested sequences and mappings, each by its path.
+
+    >>> named_leaves("x", [1, {"a": 2}])
+    {'x[0]': 1, "x[1]['a']": 2}
+    """
     if not isinstance(tree, Mapping | list | tuple):
         return {name: tree}
     return {
@@ -133,7 +143,7 @@ def on_host(tree: Any) -> Any:
 
 
 def narrowest_dtype(tree: Any) -> str:
-    """Of the floats in a pytree. It is the dtype that the work was done in."""
+    """Return the name of the narrowest float dtype in a pytree, or "float32" if it has none."""
     present = {leaf.dtype for leaf in leaves(tree) if isinstance(leaf, Tensor)}
     names = (name for name, dtype in ALL_DTYPES.items() if dtype in present)
     return min(names, key=lambda name: ALL_DTYPES[name].itemsize, default="float32")

@@ -1,11 +1,11 @@
-"""The exceptions that the harness treats as answers, and how it words the others."""
+"""The harness's own exceptions, and the wording of any exception for a report."""
 
 import difflib
 import dis
 import re
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 # An exception in one of these is the doing of whoever called it.
@@ -63,13 +63,13 @@ def is_deliberate(error: BaseException) -> bool:
 
 
 def describe(error: BaseException) -> str:
-    """An exception on one line."""
+    """Return an exception's type and message on one line."""
     message = " ".join(str(error).split())[:400]
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 
 def locate(error: BaseException, *, in_harness: bool = False) -> str:
-    """The file and line of the innermost frame in the user's code, or else in the harness."""
+    """Return the file and line of the innermost frame in the user's code, or in the harness."""
     if isinstance(error, SyntaxError) and error.filename:
         return place_in_source(error.filename, error.lineno or 1)
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
@@ -85,12 +85,12 @@ def place_in_source(filename: str, line: int) -> str:
 
 
 def explain(error: BaseException) -> str:
-    """An exception on one line, with its place in the user's code."""
+    """Describe an exception on one line, with its place in the user's code."""
     return describe(error) + (f" (at {place})" if (place := locate(error)) else "")
 
 
 def command_failure(error: BaseException) -> str:
-    """Why a command stopped, for an exception that no subject is to blame for."""
+    """Return the message for an exception that stops a command and is no subject's fault."""
     if isinstance(error, UsageError):
         return str(error)
     if isinstance(error, OSError) and error.strerror:
@@ -98,7 +98,13 @@ def command_failure(error: BaseException) -> str:
     return f"internal error at {locate(error, in_harness=True)}: {describe(error)}"
 
 
+def some_of(items: Sequence[str], most: int) -> str:
+    """List the first few items, and say how many more there are."""
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if items[most:] else "")
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
+    """Return the error for a name that does not exist, with the nearest one and all the choices."""
     choices = list(dict.fromkeys(known))
     close = difflib.get_close_matches(name, choices, n=1)
     guess = f" Did you mean {close[0]!r}?" if close else ""

@@ -29,14 +29,14 @@ def cache_folder() -> Path:
 
 
 def digest(path: Path) -> str:
-    """Of a file's bytes. It is empty if the file cannot be read."""
+    """Return a short hash of a file's bytes, or an empty string if it cannot be read."""
     with suppress(OSError), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:12]
     return ""
 
 
 def relative_name(path: str | Path, start: str | Path = ".") -> str:
-    """Or the absolute one, for a path on another of Windows's drives."""
+    """Return the path relative to `start`. A path on another Windows drive stays absolute."""
     with suppress(ValueError):
         return os.path.relpath(path, start)
     return str(Path(path).absolute())
@@ -53,7 +53,10 @@ def read_json(path: Path) -> Any:
 
 @contextmanager
 def decoding(path: Path, document: Any, kind: str, newest_version: int) -> Iterator[Any]:
-    """Gives the document if it has this format, and takes an exception inside for damage."""
+    """Check a JSON document's format and version, and give it to a block that decodes it.
+
+    An exception inside the block becomes a UsageError that calls the file damaged.
+    """
     if not isinstance(document, dict) or document.get("format") != kind:
         raise UsageError(f"{path} is not a {kind.replace('-', ' ')} file")
     if document.get("format_version") not in range(1, newest_version + 1):
@@ -68,7 +71,7 @@ def decoding(path: Path, document: Any, kind: str, newest_version: int) -> Itera
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Whenever the process ends, the file holds either its old text or the whole new one."""
+    """Write a file so that, whenever the process ends, it holds its old text or all of the new."""
     unfinished = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -96,7 +99,7 @@ def writing_privately(path: Path) -> Iterator[IO[bytes]]:
 
 
 def write_by_content(folder: Path, name: str, document: Mapping[str, Any]) -> Path:
-    """JSON with a line for each key. Its file's name ends in a digest, so it replaces no other."""
+    """Write JSON with a line for each key. The name ends in a digest, so no other file is lost."""
     lines = (f" {json.dumps(k)}: {json.dumps(v, allow_nan=False)}" for k, v in document.items())
     text = "{\n" + ",\n".join(lines) + "\n}\n"
     path = folder / f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:8]}.json"

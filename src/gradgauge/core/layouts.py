@@ -12,7 +12,7 @@ _FILLER = 77
 
 
 def _in_order(*order: int) -> Callable[[Tensor], Tensor]:
-    """Swaps these two axes in memory."""
+    """Return a layout in which these two axes are swapped in memory."""
 
     def lay_out(x: Tensor) -> Tensor:
         fits = all(-x.dim() <= axis < x.dim() for axis in order)
@@ -35,7 +35,7 @@ def _with_offset(x: Tensor) -> Tensor:
 
 
 def _expanded(x: Tensor) -> Tensor:
-    """Only along the axes on which its values repeat."""
+    """Give a stride of 0 to each axis along which the values repeat."""
     compact = x
     for axis in range(x.dim()):
         if x.numel() and identical(compact.narrow(axis, 0, 1).expand_as(x), x):
@@ -58,12 +58,12 @@ FEWEST_AXES = {"transposed": 2, "batch_second": 3, "heads_transposed": 4, "chann
 
 
 def in_one_buffer(tensors: list[Tensor]) -> list[Tensor]:
-    """Views that lie end to end from an odd offset, as flattened parameters do."""
+    """Return copies that lie end to end from an odd offset, as flattened parameters do."""
     flat = _with_offset(torch.cat([x.flatten() for x in tensors]))
     parts = flat.split([x.numel() for x in tensors])
     return [part.view(x.shape) for part, x in zip(parts, tensors, strict=True)]
 
 
 def lay_out(x: Tensor, layout: str) -> Tensor:
-    """A tensor with the same values, which is no part of any graph."""
+    """Return a tensor with the same values in the named layout, detached from any graph."""
     return LAYOUTS[layout](x.detach()).requires_grad_(x.requires_grad) if layout and x.dim() else x

@@ -85,9 +85,8 @@ class Child(subprocess.Popen[bytes]):
     ) -> None:
         pipe = None if log is None else subprocess.PIPE
         environment = {**os.environ, **variables}
-        super().__init__(
-            command, 0, None, pipe, pipe, log, env=environment, start_new_session=log is not None
-        )
+        streams: dict[str, Any] = {"stdin": pipe, "stdout": pipe, "stderr": log, "bufsize": 0}
+        super().__init__(command, env=environment, start_new_session=log is not None, **streams)
 
     def has_ended(self, seconds: float) -> bool:
         """Wait at most so long for it to end."""

@@ -12,25 +12,29 @@ _COMPARABLE = (
 
 
 def is_plain(x: Tensor) -> bool:
-    """Whether it is dense, and of a dtype that the CPU can compute in."""
+    """Tell whether a tensor is dense, and has a dtype that the CPU can compute in."""
     ordinary = type(x) in (Tensor, torch.nn.Parameter) and not x.is_nested
     return ordinary and x.layout == torch.strided and x.dtype in _COMPARABLE
 
 
 def snapshot(x: Tensor) -> Tensor:
-    """A copy on the CPU."""
+    """Return a copy on the CPU with the same strides."""
     return laid_out(x.detach(), x.stride(), 0, "cpu", fill=False)
 
 
 def placed(x: Tensor, place: str) -> Tensor:
-    """A copy on the device."""
+    """Return a copy on the device `place`, with the same strides and storage offset."""
     return laid_out(x.detach(), x.stride(), int(x.storage_offset()), place)
 
 
 def laid_out(
     values: Tensor, strides: tuple[int, ...], offset: int, place: str, fill: bool = True
 ) -> Tensor:
-    """Along an axis of stride 0 it takes the first value. Other overlaps are given up."""
+    """Return a copy of `values` on the device `place`, with these strides and this offset.
+
+    An axis of stride 0 gets its first value throughout. If the strides make elements overlap in any
+    other way, the copy is contiguous. `fill` puts a fixed number into the gaps.
+    """
     compact = values
     for axis, stride in enumerate(strides):
         compact = compact.narrow(axis, 0, 1) if stride == 0 and values.numel() else compact
@@ -47,6 +51,6 @@ def laid_out(
 
 
 def widened(x: Tensor) -> Tensor:
-    """A contiguous copy in double precision, which no fault of layout can reach."""
+    """Return a contiguous copy in double precision, on which no fault of layout can show."""
     wide = torch.complex128 if x.is_complex() else torch.float64 if x.is_floating_point() else None
     return x.detach().to(wide or x.dtype, copy=True, memory_format=torch.contiguous_format)

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from gradgauge.core.call import ALL_DTYPES, Call, Inputs, named_leaves
-from gradgauge.core.errors import UsageError, describe
+from gradgauge.core.errors import UsageError, describe, some_of
 from gradgauge.core.torch_internals import map_tensors
 
 _SUFFIXES = (".safetensors", ".npz", ".pt", ".pth")
 
 
 def read_inputs(path: Path) -> Inputs:
-    """By name, as they were saved. A list's names are arg0, arg1 and so on."""
+    """Return a file's inputs by name. The items of a list are named arg0, arg1 and so on."""
     if (suffix := path.suffix.lower()) not in _SUFFIXES:
         raise UsageError(f"{path} must be a {', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]} file")
     if not path.is_file():
@@ -36,6 +36,7 @@ def read_inputs(path: Path) -> Inputs:
 
 
 def as_inputs(given: Any, origin: str) -> Inputs:
+    """Name and check the inputs in a mapping, a list or a tensor. Errors mention `origin`."""
     if not isinstance(given, Mapping):
         given = dict(enumerate(given if isinstance(given, list | tuple) else [given]))
     inputs = {re.sub(r"^(?=\d+$)", "arg", str(name)): _plain(x) for name, x in given.items()}
@@ -50,7 +51,7 @@ def as_inputs(given: Any, origin: str) -> Inputs:
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """For routines that take tensors alone. Nested names are joined with dots."""
+    """Read a file that must hold only tensors. Nested names are joined with dots."""
     tensors = {}
     for name, value in read_inputs(path).items():
         for nested, leaf in named_leaves(name, value).items():
@@ -87,8 +88,7 @@ def _why_unsafe(message: str, warned: list[warnings.WarningMessage]) -> str:
 
 
 def listing(tensors: Mapping[str, Tensor], most: int = 6) -> str:
-    shown = [f"{name} ({describe_tensor(tensor)})" for name, tensor in tensors.items()]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
+    return some_of([f"{name} ({describe_tensor(x)})" for name, x in tensors.items()], most)
 
 
 def describe_tensor(tensor: Tensor) -> str:

@@ -14,7 +14,7 @@ SMALLEST_MASK = -9900.0  # Older models mask with -1e4.
 
 
 def in_blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Views of the same rows of each. Temporaries of a large tensor would cost page faults."""
+    """Yield views of the same few rows of each tensor, since large temporaries are slow."""
     first = tensors[0]
     if first.numel() <= _BLOCK_ELEMENTS:
         return iter([tensors])
@@ -23,7 +23,7 @@ def in_blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
-    """Its elements in order, without NumPy, which a worker's environment may lack."""
+    """Return the bytes of the elements in order. It needs no NumPy, which a worker may lack."""
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     data = (ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())
     vars(data)["owner"] = flat
@@ -36,7 +36,7 @@ def computable(x: Tensor) -> Tensor:
 
 
 def l2(values: Tensor) -> float:
-    """The L2 norm, also of values whose squares leave the range."""
+    """Return the L2 norm, even of values whose squares overflow or underflow."""
     norm = float(torch.linalg.vector_norm(values))
     if 1e-140 < norm < math.inf or not values.numel():
         return norm
@@ -45,12 +45,13 @@ def l2(values: Tensor) -> float:
 
 
 def finite_l2(values: Tensor) -> float:
-    """The L2 norm of the elements that are finite."""
+    """Return the L2 norm of the elements that are finite."""
     norm = l2(values)
     return norm if math.isfinite(norm) else l2(values.nan_to_num(0, 0, 0))
 
 
 def ratio(part: float, whole: float) -> float:
+    """Divide, taking 0 / 0 to be 0 and anything else over 0 to be infinite."""
     if part == 0:
         return 0.0
     return part / whole if whole else math.inf
@@ -62,7 +63,7 @@ def all_finite(tree: object) -> bool:
 
 
 def identical(first: object, second: object) -> bool:
-    """Whether two pytrees hold the same values. NaN equals NaN."""
+    """Tell whether two pytrees hold the same values. Here NaN equals NaN."""
     left, right = leaves(first), leaves(second)
     return len(left) == len(right) and all(map(_same_leaf, left, right))
 
@@ -77,7 +78,10 @@ def _same_leaf(first: object, second: object) -> bool:
 
 
 def masked_places(x: Tensor) -> Tensor | None:
-    """Where it holds a mask: -inf, or a huge negative number far from all of its other values."""
+    """Return where a tensor holds an attention mask, or None if it has none.
+
+    A mask is -inf, or a huge negative number that is far from all the other values.
+    """
     if not (x.is_floating_point() and x.numel()) or float(x.min()) > SMALLEST_MASK:
         return None
     masked = x <= SMALLEST_MASK
@@ -86,12 +90,12 @@ def masked_places(x: Tensor) -> Tensor | None:
 
 
 def signed_noise(shape: torch.Size, generator: torch.Generator) -> Tensor:
-    """From 1/2 to 1 in size, so that every element moves."""
+    """Return random numbers of either sign from 1/2 to 1 in size, so that none is near 0."""
     noise = torch.rand(shape, generator=generator, dtype=torch.float64).sub_(0.5)
     return noise.add_(noise.sign(), alpha=0.5)
 
 
 def magnitudes(x: Tensor) -> Tensor:
-    """Of each finite element, and the median in place of 0."""
+    """Return the size of each finite element, with the median size in place of a 0."""
     size = x.abs().nan_to_num_(0, 0, 0)
     return size.masked_fill_(x == 0, float(size.median()) or 1.0)

@@ -62,19 +62,19 @@ def unlimited_recompilation() -> AbstractContextManager[Any]:
 
 
 def version(tensor: Tensor) -> int:
-    """How often it has been overwritten."""
+    """Return how often a tensor has been written in place."""
     return tensor._version
 
 
 def inner_tensors(tensor: Tensor) -> list[Tensor]:
-    """Those with storage of their own behind a sparse or quantised tensor, or else itself."""
+    """Return the tensors that store a sparse or quantised one. A plain tensor stores itself."""
     if flatten := getattr(tensor, "__tensor_flatten__", None):
         return [inner for name in flatten()[0] for inner in inner_tensors(getattr(tensor, name))]
     return [tensor._indices(), tensor._values()] if tensor.is_sparse else [tensor]
 
 
 def operator_arguments(target: Any) -> list[str] | None:
-    """The names of a `torch.library` operator's arguments. It is None for any other callable."""
+    """Return the names of a `torch.library` operator's arguments, or None for another callable."""
     operator = getattr(target, "_opoverload", target)
     if isinstance(operator, torch._ops.OpOverloadPacket):
         operator = getattr(operator, operator.overloads()[0])
@@ -92,12 +92,15 @@ def written_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> list
 
 
 def schema_arguments(operation: Any) -> list[Any]:
-    """Each has a `name`, a `default_value`, and the flags `kwarg_only` and `is_out`."""
+    """Return the arguments, each with a `name`, a `default_value`, `kwarg_only` and `is_out`."""
     return list(operation._schema.arguments)
 
 
 def written_names(operation: Any) -> list[str]:
-    """Batch normalisation writes its running statistics, although its schema does not say so."""
+    """Return the names of the arguments that an operation writes.
+
+    Batch normalisation writes its running statistics, although its schema does not say so.
+    """
     return [
         each.name
         for each in operation._schema.arguments
@@ -106,7 +109,7 @@ def written_names(operation: Any) -> list[str]:
 
 
 def decomposition(operation: Any) -> Callable[..., Any] | None:
-    """The operation written in simpler ones."""
+    """Return torch's function that computes the operation from simpler ones, if there is one."""
     from torch._decomp import decomposition_table
 
     return decomposition_table.get(operation)
@@ -125,18 +128,18 @@ def kernel_files(operation: Any) -> set[str]:
 
 
 def node_number(node: Any = None) -> int:
-    """Autograd numbers its nodes as it makes them. By default, this is the newest one's."""
+    """Return autograd's serial number of a node, or by default that of the newest node."""
     return int(node._sequence_nr() if node else torch._C._autograd._get_sequence_nr() - 1)
 
 
 def keywords_of_hooked_call() -> dict[str, Any]:
-    """For a forward pre-hook on all modules, which is given only the positional arguments."""
+    """Return the keyword arguments of the module call that a global forward pre-hook is in."""
     return dict(sys._getframe(2).f_locals.get("kwargs", {}))
 
 
 @contextmanager
 def intercepting_functions(intercept: Callable[..., Any]) -> Iterator[None]:
-    """`intercept(cls, apply, *args)` replaces every `Function.apply`, even one bound earlier."""
+    """Let `intercept(cls, apply, *args)` replace every `Function.apply`, even one bound earlier."""
     base: Any = torch.autograd.function._SingleLevelFunction
 
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
@@ -166,7 +169,7 @@ def intercepting_backward(intercept: Callable[..., Any]) -> Iterator[None]:
 
 
 def operator_behind(function: Any, args: Any) -> tuple[Any, Any, dict[str, Any]] | None:
-    """The operator and its arguments, if `register_autograd` has generated this Function."""
+    """Return the operator and its arguments, if `register_autograd` has generated this Function."""
     if not function.__name__.startswith("GeneratedBackwardFor_"):
         return None
     operator = inspect.getclosurevars(function.forward).nonlocals.get("op")
@@ -174,7 +177,7 @@ def operator_behind(function: Any, args: Any) -> tuple[Any, Any, dict[str, Any]]
 
 
 def allocations(profile: Any) -> list[tuple[int, int]]:
-    """The address and size of each block, in time order. A freed block has a negative size."""
+    """Return each block's address and size in time order. A freed block has a negative size."""
 
     def within(events: Iterable[Any]) -> Iterator[Any]:
         for event in events:

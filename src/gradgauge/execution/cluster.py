@@ -1,4 +1,4 @@
-"""Tasks on a Ray cluster. Ray places and retries them, and each starts workers of its own."""
+"""Running tasks on a Ray cluster. Ray places and retries them, and each starts its own workers."""
 
 import logging
 import os
@@ -45,7 +45,7 @@ class Cluster:
     _ray: Any
 
     def places(self, device: str) -> int:
-        """How many tasks on this device can run at once."""
+        """Return how many tasks on this device can run at once."""
         resource = _resource(device)
         if not (count := int(self._ray.cluster_resources().get(resource, 0))):
             raise UsageError(
@@ -54,7 +54,7 @@ class Cluster:
         return count
 
     def run(self, tasks: Sequence[Task]) -> Iterator[Done | None]:
-        """Each task's answer once, in any order. None means that a second has passed."""
+        """Yield each task's answer as it arrives, and None for each second without one."""
         for device in {task.device for task in tasks}:
             self.places(device)
         # Without max_calls, Ray would start a new process for every task that has a GPU.
@@ -74,7 +74,7 @@ class Cluster:
 
 @contextmanager
 def connected(address: str, paths: Iterable[str]) -> Iterator[Cluster]:
-    """The nodes get a copy of `paths`. Whatever still runs at the end is cancelled."""
+    """Connect to a cluster, and send its nodes a copy of `paths`. Leaving cancels all tasks."""
     try:
         ray = import_module("ray")
     except ImportError:
@@ -105,7 +105,7 @@ def connected(address: str, paths: Iterable[str]) -> Iterator[Cluster]:
 
 
 def paths_of(*holders: Any) -> tuple[list[str], list[Any]]:
-    """Of sources and trees: their resolved paths, and themselves with those."""
+    """Return the resolved paths of these sources and trees, and copies of them that use those."""
     paths: list[str] = []
 
     def resolve(path: str) -> str:
@@ -122,7 +122,7 @@ def evaluate_on(
     request: Mapping[str, Any],
     fresh_workers: bool,
 ) -> Generator[tuple[list[Result], dict[str, str], dict[str, Any]], None, None]:
-    """What a `Pool` gives, a group at a time, with its `files` and the machine's description."""
+    """Yield each group's results, the digests of the files imported, and its host's description."""
     paths, (source,) = paths_of(environment.source)
     environment, tasks = replace(environment, source=source), []
     with connected(address, paths) as cluster:
@@ -152,7 +152,7 @@ def _needs(task: Task) -> dict[str, Any]:
 
 
 def _on_a_node(task: Task, folder: str) -> Done | str:
-    """Text says why the command must end. Ray has left only this task's card visible."""
+    """Run the task, or return why the command must end. Only the task's card is visible."""
     vars(sys.modules["__main__"]).pop("__file__", None)  # Or every worker would import Ray's.
     try:
         Path(shipping.unpacked(folder)).mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Other Python environments: finding one, listing its packages, and starting its relay."""
+"""Finding another Python environment, listing its packages, and starting workers in it."""
 
 import json
 import os
@@ -26,7 +26,11 @@ _starting = threading.Lock()
 
 
 def find_interpreter(given: str) -> str:
-    """From a program's name or path, or an environment's folder. Links are not followed."""
+    """Return the interpreter for a program's name or path, or for an environment's folder.
+
+    Links are not followed, since a virtual environment's interpreter is a link that leads out of
+    it.
+    """
     path = Path(given).expanduser()
     candidates = (path / "bin/python", path / "Scripts/python", path / "python")
     found = next(filter(None, map(shutil.which, map(str, candidates))), None)
@@ -41,7 +45,7 @@ def find_interpreter(given: str) -> str:
 
 @cache
 def packages_of(python: str) -> dict[str, str]:
-    """Their versions by name, and that of Python itself."""
+    """Return the version of each of an interpreter's packages, and that of "python" itself."""
     try:
         return dict(processes.ask_python(python, _LIST_PACKAGES))
     except (OSError, ValueError):
@@ -49,13 +53,14 @@ def packages_of(python: str) -> dict[str, str]:
 
 
 def differing_packages(first: str, second: str) -> dict[str, list[str | None]]:
+    """Return both interpreters' versions of each package in which they differ."""
     old, new = packages_of(first), packages_of(second)
     names = sorted(old.keys() | new.keys(), key=lambda name: (name != "torch", name))
     return {n: [old.get(n), new.get(n)] for n in names if n and old.get(n) != new.get(n)}
 
 
 def relay_address(python: str) -> str:
-    """Starts the relay on first use. It ends with this process."""
+    """Return the address of the relay in this interpreter, which is started on first use."""
     with _starting:
         if python not in _relays:
             _relays[python] = _start_relay(python)

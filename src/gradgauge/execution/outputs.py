@@ -1,4 +1,8 @@
-"""A worker's part in comparing the outputs of two versions. They travel through files."""
+"""A worker's part in comparing the results of two versions.
+
+The head's worker saves its inputs and results in files. The base's worker runs on the same inputs,
+and judges the difference.
+"""
 
 import inspect
 import sys
@@ -25,17 +29,24 @@ from gradgauge.subjects.fixes import without_the_fix
 
 
 def record_digest(driver: Driver[Routine], variant: Variant, result: Result) -> None:
+    """Store a digest of the variant's outputs in its result."""
     with suppress(Exception):  # The checks will tell whether it may raise here.
         result.outputs = versions.digest(driver.outputs(variant))
 
 
 def record_digest_and_files(driver: Driver[Routine], variant: Variant, result: Result) -> None:
+    """Store the digest, and the names of the files whose code computed the outputs."""
     with _watching() as files:
         record_digest(driver, variant, result)
     result.executed = sorted(files | set(_files_behind(variant)))
 
 
+RECORDS = {"digest": record_digest, "digest and files": record_digest_and_files}
+
+
 def save(folder: Path, routine: Routine, group: Group, **how: Any) -> list[Result]:
+    """Save the group's inputs and each variant's outputs in `folder`, for `compare` to read."""
+
     def visit(driver: Driver[Routine], variant: Variant, result: Result) -> None:
         torch.save(versions.compute(driver, variant), _file(folder, group, variant.name))
         if not (file := _file(folder, group)).exists():
@@ -86,7 +97,7 @@ def _load(file: Path) -> Any:
 
 
 def _options(routine: Routine, group: Group) -> str:
-    """Those of an optimizer's hard inputs come from its signature, which may have changed."""
+    """The options of an optimizer's hard inputs come from its signature, which may change."""
     workload = routine.workload(group.setting.workload)
     return repr(workload.scenario) + repr(workload.options) * workload.generated
 
@@ -102,7 +113,7 @@ def _watching() -> Iterator[set[str]]:
 
 
 def _files_behind(variant: Variant) -> Iterator[str]:
-    """Compiled code and a class that only inherits run no line of the files that define them."""
+    """Yield the files that define a variant, since compiled or inherited code runs none of them."""
     target: Callable[..., Any] = variant.resolved()
     while isinstance(target, partial):
         target = target.func

@@ -1,4 +1,4 @@
-"""Sending groups of cases to workers, whatever happens to the workers."""
+"""Sending groups of cases to several workers, and replacing a worker that crashes or hangs."""
 
 import queue
 import threading
@@ -19,7 +19,7 @@ _IDLE_SECONDS = 1.0
 
 @dataclass
 class Pool:
-    """Works from the moment that it is entered. Iterating gives each group's results."""
+    """A context manager that starts work when it is entered. Iterate over it for the results."""
 
     environment: Environment
     routines: Mapping[str, Routine]
@@ -46,7 +46,7 @@ class Pool:
             thread.join()
 
     def __iter__(self) -> Iterator[list[Result]]:
-        """An empty list means that a second has passed without a result."""
+        """Yield each group's results, and an empty list for each second without any."""
         left = len(self.groups)
         while left:
             done: Any = []

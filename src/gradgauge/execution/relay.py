@@ -1,4 +1,7 @@
-"""Runs in another interpreter. It starts a worker there for each connection, and passes on."""
+"""The program that stands in for the parent inside another Python environment.
+
+It starts a worker there for each connection, and passes requests and replies between the two.
+"""
 
 import json
 import os

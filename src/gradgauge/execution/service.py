@@ -1,8 +1,8 @@
-"""The worker's end: the requests that it answers.
+"""The program of a worker, and the requests that it answers.
 
-A request is `[operation, arguments]`, and names a method of `Service`. A reply is
-`["answer", value]`, `["refusal", message]` if the command must end, or `["lost", message]` if this
-worker can measure nothing.
+A request is `[operation, arguments]`, and names a method of `Service`. A reply is `["answer",
+value]`, `["refusal", message]` if the command must end, or `["lost", message]` if this worker can
+measure nothing.
 """
 
 import compileall
@@ -51,6 +51,7 @@ LOADING, SHARED_WORK = -2, -1
 
 
 def serve(start: str, connection: Connection, pulse: Any) -> None:
+    """Set up a new worker from the JSON in `start`, and answer requests until it is ended."""
     settings = json.loads(start)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     if os.name == "posix":
@@ -122,7 +123,7 @@ class Service:
             raise absent(name, f"{describe(error)}. Check its driver and toolkit.") from None
 
     def subjects(self, filters: dict[str, Any]) -> list[dict[str, Any]]:
-        """Each with whether its code exists, and with its first case that passes the filters."""
+        """List the subjects. Each says whether its code exists, and has its first chosen case."""
         found = []
         for routine in self._routines.values():
             groups = []
@@ -135,19 +136,20 @@ class Service:
         return found
 
     def evaluate(
-        self, group: Any, metrics: list[str], thorough: bool = False, seconds: float | None = None
+        self,
+        group: Any,
+        metrics: list[str],
+        thorough: bool = False,
+        seconds: float | None = None,
+        record: str = "",
     ) -> dict[str, Any]:
-        """With `seconds`, each variant is timed for about that long."""
-        run = partial(engine.evaluate, metrics=metrics, thorough=thorough)
-        return self._results(group, run, None if seconds is None else timing.Budget(seconds))
+        """Measure a group, timing each variant for about so many `seconds` if they are given.
 
-    def evaluate_for_the_gate(
-        self, group: Any, metrics: list[str], thorough: bool = False, files: bool = False
-    ) -> dict[str, Any]:
-        """Also records a digest of the outputs, and with `files` whose code ran."""
-        visit = outputs.record_digest_and_files if files else outputs.record_digest
+        `record` names an entry of `outputs.RECORDS`, which notes more of each variant for the gate.
+        """
+        visit = outputs.RECORDS.get(record)
         run = partial(engine.evaluate, metrics=metrics, thorough=thorough, visit=visit)
-        return self._results(group, run)
+        return self._results(group, run, None if seconds is None else timing.Budget(seconds))
 
     def save_outputs(self, group: Any, folder: str) -> dict[str, Any]:
         return self._results(group, partial(outputs.save, Path(folder)))
@@ -156,10 +158,10 @@ class Service:
         return self._results(group, partial(outputs.compare, Path(folder), limits))
 
     def take_turns(self, group: Any, cores: list[int]) -> dict[str, Any]:
-        """Times the variants as the parent asks, against a worker with another tree.
+        """Time the variants whenever the parent asks, in turns with another version's worker.
 
-        It replies with their rough times once they are warm, and then to each request that names
-        a function of `turns.REQUESTS`. Any other request ends the group.
+        The first reply has their rough times, once they are warm. Each further request names a
+        function of `turns.REQUESTS`, and any other request ends the group.
         """
 
         def schedule(timers: Mapping[str, timing.Timer], guard: timing.Guard) -> None:
@@ -175,6 +177,7 @@ class Service:
             return self._results(group, partial(engine.evaluate, metrics=()), schedule)
 
     def search(self, group: Any, seconds: float, folder: str) -> dict[str, Any]:
+        """Search for the worst small input of the group's variant, and save it in `folder`."""
         from gradgauge.reproducing.hunt import search  # Hypothesis is slow to import.
 
         def run(routine: Routine, group: Group, announce: Any, **_: Any) -> list[Result]:
@@ -183,7 +186,7 @@ class Service:
         return self._results(group, run)
 
     def shrink(self, group: Any, folder: str) -> dict[str, Any]:
-        """Replays the source's recorded call. If that fails, it saves the smallest that does."""
+        """Replay the source's recorded call. If it fails, save the smallest call that does."""
 
         def run(routine: Routine, group: Group, announce: Any, **_: Any) -> list[Result]:
             path = Path(str(self._source.saved_case))
@@ -240,9 +243,9 @@ class Service:
         ]
 
     def _new_files(self) -> dict[str, str]:
-        """Digests of the user's modules that are new since the last reply, and new packages.
+        """Return digests of the user's modules that are new since the last reply, and new packages.
 
-        The parent takes a package's digest, so that this is done once and not in every worker.
+        A package's digest is left empty. The parent takes it once, instead of every worker.
         """
         new = set() if self._tree else sys.modules.keys() - self._known_modules
         self._known_modules |= new

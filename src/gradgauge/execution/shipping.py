@@ -1,6 +1,6 @@
-"""The user's code and inputs, copied into one folder for hosts that share no disk with this one.
+"""Copying the user's code and inputs into one folder, for hosts that share no disk with this one.
 
-The folder holds this package, and under `files/` each path as it would lie under the root.
+The folder holds this package. Its subfolder `files` stands for the root of this host's disk.
 """
 
 import os
@@ -15,6 +15,7 @@ _LARGEST_FILE = 10_000_000
 
 
 def pack(folder: Path, paths: Iterable[str]) -> None:
+    """Copy this package and these paths into `folder`."""
     shutil.copytree(_PACKAGE, folder / _PACKAGE.name, ignore=_left_out)
     _place(folder, Path.cwd()).mkdir(parents=True)
     for path in {Path(each).resolve() for each in paths}:
@@ -26,7 +27,7 @@ def pack(folder: Path, paths: Iterable[str]) -> None:
 
 
 def unpacked(path: str | Path) -> str:
-    """On another host: where the copy of a resolved path lies."""
+    """Return where the copy of a resolved path lies, on the host that has received it."""
     return str(_place(_PACKAGE.resolve().parent, Path(path)))
 
 

@@ -1,4 +1,4 @@
-"""Keeping a worker to one copy of the measured code."""
+"""Making a worker import the code under test from one version, and proving that it did."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -14,6 +14,8 @@ from gradgauge.core.files import digest
 
 @dataclass(frozen=True)
 class Tree:
+    """One version of the code under test in a folder. It is also the import hook that finds it."""
+
     label: str  # As the user named it.
     commit: str | None  # None for the working tree.
     folder: str
@@ -25,7 +27,7 @@ class Tree:
     gaps: Sequence[str] = ()  # What could not be copied, and the remedy.
 
     def moved(self, to: Callable[[str], str]) -> "Tree":
-        """With each of its paths changed."""
+        """Return a copy whose paths have gone through `to`."""
         return replace(self, folder=to(self.folder), suite=self.suite and to(self.suite))
 
     def activate(self) -> None:
@@ -45,7 +47,7 @@ class Tree:
         return spec
 
     def proof(self) -> dict[str, str]:
-        """A digest of each of the packages' files that this process has imported."""
+        """Return a digest of each imported file of the packages. All must come from `folder`."""
         files = {
             name: Path(file)
             for name, module in list(sys.modules.items())

@@ -1,4 +1,4 @@
-"""Keeping a sample of time fair when two workers take turns on one core."""
+"""A worker's part in timing two versions that take turns on one core."""
 
 import math
 import os
@@ -22,12 +22,13 @@ _LONGEST_TURN_SECONDS = 2.0
 
 
 def sample(timer: Timer, calls: int) -> float:
+    """Return the seconds for one call, from a turn of so many."""
     timer.settle()
     return _own_seconds(timer, 1 if timer.call.single_use else calls)
 
 
 def calls_for_a_mean(timer: Timer) -> int:
-    """It is a whole number of periods, if the work has one."""
+    """Return how many calls a mean needs. Periodic work gets a whole number of periods."""
     seconds, period = timer.rough_seconds, timer.call.period()
     calls = min(max(_ENOUGH_SECONDS / seconds, _FEWEST_CALLS), _MOST_CALLS)
     if _FEWEST_CALLS * seconds > _LONGEST_SECONDS:
@@ -36,7 +37,7 @@ def calls_for_a_mean(timer: Timer) -> int:
 
 
 def in_a_row(timer: Timer, calls: int) -> list[float]:
-    """The seconds of each call, with none left out in between. It ends early if they stall."""
+    """Return the seconds of each of so many consecutive calls, or of fewer if they stall."""
     seconds: list[float] = []
     limit = _LONGEST_TURN_SECONDS + 2 * calls * timer.rough_seconds
     while len(seconds) < calls and sum(seconds) < limit:
@@ -62,7 +63,7 @@ def _own_seconds(timer: Timer, calls: int) -> float:
 
 @contextmanager
 def own_memory_layout() -> Iterator[object]:
-    """Forked workers start with one layout, and would share any bias that it causes."""
+    """Shift the heap at random. Forked workers start with one layout, and would share its bias."""
     keep_freed_memory()
     padding = torch.empty(random.SystemRandom().randrange(1 << 16), dtype=torch.uint8)
     yield padding
@@ -74,6 +75,7 @@ def usable_cores() -> list[int]:
 
 @contextmanager
 def pinned(cores: list[int]) -> Iterator[None]:
+    """Keep this process on these cores, if there are any."""
     everywhere = usable_cores()
     if cores:
         os.sched_setaffinity(0, cores)
@@ -83,7 +85,7 @@ def pinned(cores: list[int]) -> Iterator[None]:
 
 
 def _switches() -> tuple[int, int]:
-    """How often this thread has given up its core, and how often it was made to."""
+    """Return how often this thread has given up its core, and how often it was made to."""
     if sys.platform != "linux":
         return 0, 0
     import resource

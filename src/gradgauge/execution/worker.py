@@ -1,6 +1,7 @@
-"""The parent's end of a worker: a process whose death or silence is an answer, not a disaster.
+"""The parent's handle on a worker, which is a process that runs the code under test.
 
-All requests and replies are JSON. `gradgauge.execution.service` defines them.
+A worker that crashes or hangs gives a result like any other, and the command goes on. All requests
+and replies are JSON. `gradgauge.execution.service` defines them.
 """
 
 import json
@@ -39,7 +40,10 @@ class Stop(Protocol):
 
 @dataclass(frozen=True)
 class Environment:
-    """What a worker measures. It takes the device of its first case, and no other."""
+    """The code that a worker measures, and where it runs.
+
+    A worker opens the device of its first case, and cannot use another afterwards.
+    """
 
     source: Source = field(default_factory=Source)
     tree: Tree | None = None  # Where the measured packages come from, if not the installed ones.
@@ -48,11 +52,11 @@ class Environment:
     card: int = 0  # The one that a device's name stands for, unless the name has an index.
 
     def start(self, stop: Stop | None = None) -> "Worker":
-        """A fresh process. Setting `stop` interrupts a wait for it from another thread."""
+        """Start a fresh worker. Another thread can set `stop` to interrupt a wait for it."""
         return (RelayedWorker if self.python else LocalWorker)(self, stop or threading.Event())
 
     def ask(self, activity: str, operation: str, **arguments: Any) -> Any:
-        """One question in a worker of its own, because drivers and users' code can crash."""
+        """Ask a worker of its own one question, because drivers and users' code can crash."""
         with self.start() as worker:
             try:
                 return worker.ask(operation, **arguments)
@@ -61,7 +65,7 @@ class Environment:
 
 
 def describe_device(name: str, python: str | None = None) -> Any:
-    """Its description, or a UsageError that says why it cannot be used."""
+    """Return the device's description, or raise a UsageError that says why it cannot be used."""
     if devices.kind_of(name) == "cpu":
         return {}
     return Environment(python=python).ask(
@@ -99,11 +103,11 @@ class Worker(ABC):
 
     @abstractmethod
     def reply(self) -> Sequence[Any]:
-        """The next one, as the service defines them. A crash or a hang counts as "lost"."""
+        """Wait for the next reply. A crash or a hang gives one of the kind "lost"."""
 
 
 class RelayedWorker(Worker):
-    """A local worker of the relay that runs in another interpreter."""
+    """A worker in another interpreter, which is reached through that interpreter's relay."""
 
     def __init__(self, environment: Environment, stop: Stop) -> None:
         self._stop, self._activity = stop, service.LOADING
@@ -126,6 +130,8 @@ class RelayedWorker(Worker):
 
 
 class LocalWorker(Worker):
+    """A worker that is forked from this process's server."""
+
     def __init__(self, environment: Environment, stop: Stop) -> None:
         context, scratch = worker_context(), processes.scratch_folder()
         self._timeout, self._stop = environment.timeout, stop

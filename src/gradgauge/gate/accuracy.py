@@ -1,4 +1,8 @@
-"""Comparing what two versions compute: on further inputs, and with each other."""
+"""The gate's checks of accuracy: each version against the oracle, and the head against the base.
+
+Most commits change no bit of most results. So both versions first report a digest of their outputs,
+and the costly checks run only where the digests differ or the head fails.
+"""
 
 import math
 import tempfile
@@ -14,12 +18,13 @@ from gradgauge.execution.outputs import case_name
 from gradgauge.gate.changes import Change
 from gradgauge.gate.sides import Case, Side, as_groups, by_case
 from gradgauge.metrics.definitions import ACCURACY
+from gradgauge.numerics import policy
 from gradgauge.numerics.checks import WORST, Check
 from gradgauge.results import known
 from gradgauge.results.records import Result
 from gradgauge.subjects.fixes import OTHER_RESULTS
 
-_DIGEST = {"operation": "evaluate_for_the_gate", "metrics": ()}
+_DIGEST = {"operation": "evaluate", "metrics": (), "record": "digest"}
 
 
 @dataclass(frozen=True)
@@ -31,10 +36,10 @@ class Accuracy:
     jobs: int
 
     def further_changes(self, groups: Sequence[Group], dtypes: Collection[object]) -> list[Change]:
-        """Only where the head fails, or computes other bits, is the base checked too.
+        """Check the head in these cases, and return those in which it fails or has changed.
 
-        The bits are compared in `dtypes`, which are pairs of a routine's name and a dtype's. A
-        changed formula shows in one dtype, and the oracle holds the others to the same formula.
+        Outputs are compared only in `dtypes`, which holds pairs of a routine's name and a dtype's.
+        A changed formula shows in one dtype, and the oracle holds the others to the same formula.
         """
         usual = [g for g in groups if (g.setting.routine, g.setting.dtype) in dtypes]
         with self.base.working_on(usual, _DIGEST) as digests:
@@ -66,6 +71,7 @@ class Accuracy:
         return list(_without_inherited_faults(changes))
 
     def compare_outputs(self, changes: list[Change], dtypes: Collection[object]) -> None:
+        """Judge the `difference` of each case whose two versions gave other bits."""
         differing = [
             change
             for change in changes
@@ -140,22 +146,23 @@ class Accuracy:
 
 
 def _reach_of_mending(fault: Check) -> float:
-    """Mending an error moves a result by about that error. A NaN says nothing of other elements."""
+    """Return the share of its norm by which mending this fault may move a result."""
     if fault.error is None:
         return math.inf
+    # A NaN says nothing of how far the other elements were off.
     errors = [fault.error, *(error for _, error in fault.curve or ())]
-    return 2 * max((error for error in errors if error < WORST), default=0.0)
+    return policy.TIMES_THE_KNOWN_ERROR * max((x for x in errors if x < WORST), default=0.0)
 
 
 def _rounding(change: Change) -> float:
-    """If both sides are within their bounds, their errors may be nothing but rounding."""
+    """Return how far apart two correct versions may be through rounding alone."""
     sides = change.base, change.head
     errors = [side.metrics.get("error") for side in sides if side.status != "failed"]
-    return 2 * sum(error.value for error in errors if error)
+    return policy.TIMES_THE_KNOWN_ERROR * sum(error.value for error in errors if error)
 
 
 def _without_inherited_faults(changes: list[Change]) -> Iterator[Change]:
-    """A new option brings new cases, in which an old fault shows again."""
+    """Leave out the cases that a new option brings, if they only show an old fault again."""
 
     def faults(result: Result) -> set[object]:
         failed = {check.quantity for check in result.checks if not check.passed}

@@ -19,13 +19,15 @@ _TIMES = ("time", "mean_time")
 
 @dataclass(frozen=True)
 class Blame:
+    """A regression, and the commit that brought it."""
+
     change: Change
     regression: Regression
-    # Oldest first. More than one where the commits just before the first bad one cannot be judged.
-    suspects: tuple[str, ...]
+    suspects: tuple[str, ...]  # As `first_bad` gives them.
 
 
 def bisect(gate: Gate, good: Tree, bad: Tree) -> list[Blame]:
+    """Compare the two ends, and then search for the first bad commit of each regression."""
     commits = _commits_between(gate, good, bad)
     changes = gate.compare(good, bad)
     regressed = distinct_regressions(changes)
@@ -53,7 +55,15 @@ def bisect(gate: Gate, good: Tree, bad: Tree) -> list[Blame]:
 
 
 def first_bad(commits: list[str], is_bad: Callable[[str], bool | None]) -> tuple[str, ...]:
-    """The last commit is bad, and the one before the first is good. None means: cannot tell."""
+    """Return the first bad commit, preceded by any just before it that cannot be judged.
+
+    Args:
+        commits: The oldest comes first. Its parent is good, and the last commit is bad.
+        is_bad: Judges one commit, and returns None if it cannot tell.
+
+    >>> first_bad(list("abcd"), {"a": False, "b": None, "c": True}.get)
+    ('b', 'c')
+    """
     good, bad = -1, len(commits) - 1
     skipped: set[int] = set()
     while candidates := [index for index in range(good + 1, bad) if index not in skipped]:
@@ -69,6 +79,7 @@ def first_bad(commits: list[str], is_bad: Callable[[str], bool | None]) -> tuple
 
 
 def _shows(middle: Change, end: Change, regression: Regression) -> bool | None:
+    """Tell whether a commit in the middle has the regression. None means that it is unknown."""
     if middle.head.stage in _NOT_LOADED and end.head.stage not in _NOT_LOADED:
         return None
     metrics = [each.metric for each in middle.regressions()]
@@ -87,7 +98,7 @@ def _shows(middle: Change, end: Change, regression: Regression) -> bool | None:
 
 
 def _commits_between(gate: Gate, good: Tree, bad: Tree) -> list[str]:
-    """Along the first parents, those that touch the source."""
+    """Return the commits along the first parents that touch the source, oldest first."""
     assert gate.project.root is not None
     top = repository(gate.project)
     source = gate.project.root / (gate.project.source if gate.project.build is None else ".")

@@ -1,4 +1,4 @@
-"""What the gate can see on this machine, from comparisons of a tree with itself."""
+"""Measuring which slowdowns the gate can see on this machine, by comparing a tree with itself."""
 
 import math
 import random
@@ -18,7 +18,7 @@ _REPLAYS, _SURE = 200, 0.95
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """Of a routine's noisiest case."""
+    """The slowdowns that the gate would find in the noisiest case of one routine."""
 
     routine: str
     noise: float  # The standard deviation of one pair's log ratio.
@@ -39,6 +39,7 @@ class Calibration:
 
 
 def calibrate(gate: Gate, first: Tree, second: Tree, seconds: float) -> Calibration:
+    """Compare two copies of one version for about so many seconds, and at least once."""
     runs: list[list[Change]] = []
     start = time.monotonic()
     while not runs or (time.monotonic() - start) * (1 + 1 / len(runs)) < seconds:

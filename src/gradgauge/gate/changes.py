@@ -20,6 +20,8 @@ _FIRST_CALL_FACTOR, _FIRST_CALL_SECONDS = 2, 0.1
 
 @dataclass(frozen=True)
 class Regression:
+    """One way in which the head is worse than the base, with the figure of each."""
+
     metric: str  # "status", "results", "fallbacks", or the name of a metric.
     base: float | str
     head: float | str
@@ -28,6 +30,8 @@ class Regression:
 
 @dataclass
 class Change:
+    """One case's results in the base and in the head, and all that was found by comparing them."""
+
     base: Result
     head: Result
     thresholds: Thresholds
@@ -79,7 +83,7 @@ class Change:
 
     @property
     def mended_checks(self) -> list[Check]:
-        """The base's failed checks of a result that hold at the head."""
+        """The checks of a result that fail at the base and hold at the head."""
         held = {check.quantity for check in self.head.checks if check.passed and not check.skipped}
         return [
             check
@@ -88,6 +92,14 @@ class Change:
             and (check.limit or check.error is not None)
             and (check.quantity in held or self.head.status == "ok")
         ]
+
+    @property
+    def broken_check(self) -> Check | None:
+        """The head's failed check. If the base fails too, it is one that holds there."""
+        if self.base.status != self.head.status:
+            return self.head.decisive_check
+        held = {check.quantity for check in self.base.checks if check.passed}
+        return next((c for c in self.head.checks if not c.passed and c.quantity in held), None)
 
     @property
     def less_accurate_checks(self) -> list[Check]:
@@ -106,7 +118,7 @@ class Change:
 
     @property
     def note(self) -> str:
-        """What the reader should know, although it is no regression."""
+        """Words for the report about a change that is no regression, if there is one."""
         base, head = self.base.status, self.head.status
         if self.accepted and (self.doubt or any(r.metric in _ACCEPTABLE for r in self._all())):
             what = self.doubt or f"its {'results' if self.results_differ else 'errors'} changed"
@@ -129,17 +141,16 @@ class Change:
 
     @property
     def warning(self) -> str:
-        """One measurement on a busy machine is too little to fail the gate on."""
+        """Words about a slower first call. It is measured only once, so it fails nothing."""
         base, head = (side.metrics.get("first_call_time") for side in (self.base, self.head))
         if base and head and head.value > _FIRST_CALL_FACTOR * base.value + _FIRST_CALL_SECONDS:
-            return f"the first call takes {figures.seconds(head.value)}, and took " + (
-                figures.seconds(base.value)
-            )
+            now, before = figures.seconds(head.value), figures.seconds(base.value)
+            return f"the first call takes {now}, and took {before}"
         return ""
 
     @property
     def undecided(self) -> str:
-        """Why time points to a regression, but gives no verdict. One pair was asked for none."""
+        """Words that say that the head looks slower, but that noise allowed no verdict."""
         for name, time in (("time", self.time), ("mean time", self.mean_time)):
             unclear = time and time.pairs > 1 and time.verdict == "inconclusive"
             if time and unclear and math.log(time.ratio) > math.log1p(self.thresholds.time):
@@ -150,6 +161,7 @@ class Change:
         return ""
 
     def regressions(self) -> list[Regression]:
+        """Return every regression that the user has not accepted."""
         return [r for r in self._all() if not (self.accepted and r.metric in _ACCEPTABLE)]
 
     def _all(self) -> Iterator[Regression]:
@@ -173,19 +185,18 @@ class Change:
                 break
 
     def _breakage(self) -> str:
-        """The failure that the head has and the base does not."""
+        """Describe the failure that the head has and the base does not, if there is one."""
         base, head = self.base, self.head
         if head.known or head.status == "ok" or (self.doubt and head.status == "unavailable"):
             return ""
         if head.status == "unavailable":  # It disappeared.
-            return head.reason * (base.status != "unavailable")
+            return "" if base.status == "unavailable" else head.reason
         if head.status == "unchecked":  # It may have begun to refuse these inputs.
-            return head.reason * bool(base.status == "ok" and base.outputs and not head.outputs)
+            return head.reason if base.status == "ok" and base.outputs and not head.outputs else ""
         if base.status == "error" and (not base.blames_the_setup or head.status == "error"):
             return ""
         if base.status == head.status:
-            held = {check.quantity for check in base.checks if check.passed}
-            return next((str(c) for c in head.checks if not c.passed and c.quantity in held), "")
+            return str(self.broken_check or "")
         return head.reason
 
     def _footprint_regressions(self) -> Iterator[Regression]:
@@ -197,7 +208,7 @@ class Change:
                     yield Regression(name, before, after)
 
     def _error_regressions(self) -> Iterator[Regression]:
-        """Quantity by quantity, so that a large error in one hides no rise in another."""
+        """Each quantity is compared by itself, so that a large error hides no rise in another."""
         earlier = {check.quantity: check for check in self.base.checks}
         for check in self.less_accurate_checks:
             before = earlier[check.quantity]
@@ -207,13 +218,14 @@ class Change:
 
 
 def distinct_regressions(changes: list[Change]) -> list[tuple[Change, Regression, list[Change]]]:
-    """Each cause once, with the other cases that show it."""
+    """Group the regressions by cause. Return each one's first case, itself and its other cases."""
     found: dict[object, list[tuple[Change, Regression]]] = {}
     for change in sorted(changes, key=lambda change: change.accuracy_only):
         for regression in change.regressions():
             cause: object = regression.detail
             if regression.metric == "status":
-                cause = change.head.exception or regression.detail.partition(":")[0]
+                check = change.broken_check
+                cause = change.head.exception or (check.quantity if check else regression.detail)
             elif regression.metric == "results":
                 cause = None
             elif regression.metric != "error":
@@ -224,7 +236,7 @@ def distinct_regressions(changes: list[Change]) -> list[tuple[Change, Regression
 
 
 def why_not_compared(changes: list[Change]) -> str:
-    """Why these changes, of which none is a regression, are still no pass. Empty if they are."""
+    """Return why a comparison without a regression is still no pass, or nothing if it is one."""
     for change in changes:
         if change.doubt and not change.accepted:
             return f"{change.name} was {change.note}"

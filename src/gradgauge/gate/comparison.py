@@ -1,4 +1,9 @@
-"""Comparing two versions, case by case."""
+"""Comparing two versions of the code under test, which are called the base and the head.
+
+A comparison has three parts. Memory and error repeat exactly, so each side measures them once. Then
+`accuracy` checks further cases and compares the two sides' results. Last, `rounds` times both sides
+until each case has a verdict or the budget is spent.
+"""
 
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -24,6 +29,8 @@ _BUDGET_FOR_ONE_ROUTINE, _BUDGET_PER_FURTHER_ROUTINE = 45.0, 22.5
 
 @dataclass(frozen=True)
 class Gate:
+    """The cases to compare, and the settings of the comparison."""
+
     project: Project
     environment: Environment
     routines: Mapping[str, Routine]
@@ -47,7 +54,7 @@ class Gate:
     def compare(
         self, base: Tree, head: Tree, history: doubts.History | None = None, *, timed: bool = True
     ) -> list[Change]:
-        """It leaves out the further cases that pass with the same bits on both sides."""
+        """Return a `Change` for each case, except further ones that pass with the same bits."""
         deadline = time.monotonic() + self.budget
         history = history or doubts.History.of(self.project, base, head)
         older, newer = (
@@ -76,6 +83,7 @@ class Gate:
         return changes
 
     def narrowed_to(self, changes: list[Change]) -> "Gate":
+        """Return a gate that has only the cases of these changes."""
         timed, further = (
             as_groups([change.case for change in changes if change.accuracy_only == kind])
             for kind in (False, True)
@@ -84,9 +92,9 @@ class Gate:
         return replace(self, groups=timed, further=further, cases=cases, reports_removals=False)
 
     def _untimed(self, base: Side, head: Side, history: doubts.History) -> list[Change]:
-        """These figures repeat exactly, so one pass is enough, and both sides can run at once."""
-        request = {"operation": "evaluate_for_the_gate", "files": True}
-        request |= {"metrics": (*UNTIMED, *RETENTION)}
+        """Measure memory and error. No clock is involved, so both sides can run at once."""
+        metrics = (*UNTIMED, *RETENTION)
+        request = {"operation": "evaluate", "metrics": metrics, "record": "digest and files"}
         with base.working_on(self.groups, request) as results:
             after, before = head.results(self.groups, request), by_case(results)
         known.excuse(after.values(), self.project.known_failures)
@@ -110,7 +118,10 @@ def _goes_on(change: Change) -> bool:
 def further_groups(
     routines: Mapping[str, Routine], groups: list[Group], filters: Filters
 ) -> list[Group]:
-    """For the subjects of `groups`: the cases of `verify`, and their workloads' other dtypes."""
+    """Return the cases in which the subjects of `groups` are checked for accuracy alone.
+
+    These are the cases of `verify`, and the other dtypes of the timed workloads.
+    """
     subjects = {(group.setting.routine, name) for group in groups for name in group.variants}
     found = []
     for routine in (routines[name] for name in dict.fromkeys(g.setting.routine for g in groups)):
@@ -140,12 +151,13 @@ def further_groups(
 
 
 def default_budget(groups: list[Group]) -> float:
+    """Return the seconds for a comparison of these groups."""
     routines = len({group.setting.routine for group in groups})
     return min(_BUDGET_FOR_ONE_ROUTINE + _BUDGET_PER_FURTHER_ROUTINE * (routines - 1), 270.0)
 
 
 def subjects_of(routines: Mapping[str, Routine], groups: list[Group]) -> list[Group]:
-    """Only subjects can regress. A peer is the same code on both sides."""
+    """Return the groups without their peers, whose code is the same on both sides."""
     narrowed = [
         replace(group, variants=variants)
         for group in groups

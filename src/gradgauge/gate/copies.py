@@ -17,7 +17,14 @@ _LARGEST_GENERATED_FILE = 20_000_000
 
 @dataclass
 class Copy:
-    """Of the repository `top` at a commit, or with None as it is now. It starts empty."""
+    """A copy of a repository in `folder`, which starts empty and grows by `add`.
+
+    Args:
+        top: The repository's top folder.
+        commit: The version to copy. None stands for the working tree.
+        folder: The place of the copy.
+        gaps: Collects what could not be copied, each with its remedy.
+    """
 
     top: Path
     commit: str | None
@@ -29,7 +36,7 @@ class Copy:
         self._submodules: dict[str, Copy | None] = {}
 
     def add(self, path: Path) -> Path:
-        """Copies this file or folder of `top`, and gives its place in the copy."""
+        """Copy this file or folder of the repository, and return its place in the copy."""
         wanted = PurePosixPath(path.relative_to(self.top).as_posix())
         names = [
             name
@@ -47,7 +54,7 @@ class Copy:
         return self.folder / wanted
 
     def add_generated(self, source: Path) -> Iterator[Path]:
-        """Copies the git-ignored files of the packages in `source`, such as a `_version.py`."""
+        """Copy and yield the git-ignored files of the packages in `source`, like `_version.py`."""
         for inner in filter(None, self._submodules.values()):
             yield from inner.add_generated(source)
         ignored = ("--others", "--ignored", "--exclude-standard", "--directory")
@@ -71,7 +78,7 @@ class Copy:
 
     @cached_property
     def _entries(self) -> dict[str, str | None]:
-        """Each file with None, and each submodule with its commit, or with "" as it is now."""
+        """Map each file to None, and each submodule to its commit, or to "" in a working tree."""
         if self.commit is None:
             names = self._listed("ls-files", "--cached", "--others", "--exclude-standard")
             paths = {name.rstrip("/"): self.top / name for name in names}
@@ -119,7 +126,7 @@ class Copy:
         return self._submodules[name]
 
     def _follow(self, name: str) -> None:
-        """A link within the repository must lead to this version, and any other where it did."""
+        """Point a link into the copy if it stays within the repository, and else to its target."""
         link = self.folder / name
         target = Path(os.path.normpath((self.top / name).parent / link.readlink()))
         if not target.is_relative_to(self.top):  # It may reach the repository by another name.

@@ -42,13 +42,12 @@ class History:
 
 
 def why_unlike(change: Change, base: Side, head: Side) -> str:
-    """Empty if the two sides have measured the same thing, or if the subject is new."""
+    """Return why the two sides have not measured the same thing. A new subject is no reason."""
     before, after = change.base, change.head
     gaps = "".join(f". Perhaps because {gap}" for gap in {*base.tree.gaps, *head.tree.gaps})
     if not after.measurable:
-        return f"it runs on neither side: {after.reason}{gaps}" * bool(
-            gaps and not before.measurable
-        )
+        neither = gaps and not before.measurable
+        return f"it runs on neither side: {after.reason}{gaps}" if neither else ""
     if before.blames_the_setup and after.checked and not before.outputs:
         return f"at the base {before.reason}{gaps}"
     if before.stage == "import" or (change.is_new and base.tree.gaps != head.tree.gaps):
@@ -60,7 +59,7 @@ def why_unlike(change: Change, base: Side, head: Side) -> str:
 
 
 def why_beyond_reach(change: Change, project: Project, history: History, head: Side) -> str:
-    """Empty if the subject's code comes from each side's own version."""
+    """Return why the subject's code did not come from each side's own version, if it did not."""
     if not change.comparable:
         return ""
     files = {*(change.base.executed or ()), *(change.head.executed or ())}
@@ -82,7 +81,7 @@ def why_beyond_reach(change: Change, project: Project, history: History, head: S
 
 
 def removed(project: Project, base: Side, head: Side) -> Iterator[Change]:
-    """The subjects that the base declares and the head does not."""
+    """Yield a change for each subject that the base declares and the head does not."""
     before, after = base.declared or {}, head.declared
     for subject, setting in before.items():
         if setting and after is not None and subject not in after:
@@ -95,7 +94,10 @@ def removed(project: Project, base: Side, head: Side) -> Iterator[Change]:
 def accepted(
     project: Project, history: History, base: Side, flags: Sequence[str], names: list[str]
 ) -> dict[str, str]:
-    """Reasons by routine. An entry that the base has too was for an earlier change."""
+    """Return the user's reason for each routine whose change is accepted.
+
+    An entry that the base's table has too was meant for an earlier change, and does not count.
+    """
     earlier = history.accepted_before
     reasons = {name: why for name, why in project.accepted.items() if earlier.get(name) != why}
     reasons |= {name.strip(): "It is named by --accept." for x in flags for name in x.split(",")}

@@ -1,4 +1,4 @@
-"""Timing two trees against each other: two live workers on one core, taking turns."""
+"""Timing two versions against each other, in two live workers that take turns on one core."""
 
 import math
 import random
@@ -25,31 +25,40 @@ _AVERAGES: tuple[Callable[[list[float]], float], ...] = (statistics.fmean, stati
 
 
 class Mean(NamedTuple):
+    """What many calls in a row show. A rare stall moves their mean, but not their median."""
+
     log_ratio: float | None  # Of the head's mean time over the base's.
     excess: float  # Over the log ratio of the medians of the same calls.
 
 
 class Observation(NamedTuple):
+    """What one pair of workers has measured of one case."""
+
     log_ratio: float  # The median over the turns.
     base_seconds: float
     mean: Mean | None = None
 
 
 class SideLost(Exception):
+    """A worker has crashed, hung or raised while it was being timed."""
+
     def __init__(self, side: int, variant: str, reason: str) -> None:
         super().__init__(reason)
         self.side, self.variant = side, variant
 
 
 class Pair:
+    """The base's worker, which is side 0, and the head's, which is side 1."""
+
     def __init__(self, workers: dict[int, Worker], chance: random.Random) -> None:
         self._workers, self._chance, self._cores = workers, chance, usable_cores()
         chance.shuffle(self._cores)
 
     def time(self, group: Group, means: Mapping[str, bool]) -> dict[str, Observation]:
-        """One observation of each variant.
+        """Return one observation of each of the group's variants.
 
-        Those in `means` also run many calls in a row: with True on both sides, else at the head.
+        The variants in `means` also run many calls in a row. They do so on both sides if their
+        entry is True, and otherwise only at the head.
         """
         self._group, setting = group, group.setting
         cores = self._cores[: setting.threads] if setting.device == "cpu" else []
@@ -84,7 +93,7 @@ class Pair:
         return Observation(statistics.median(ratios), statistics.median(t[0] for t in times))
 
     def _mean(self, variant: str, sides: Sequence[int]) -> Mean:
-        """Without the base, that counts as having no call that stalls."""
+        """If the base is not among the sides, it is taken to have no call that stalls."""
         left = max(self._ask(sides, "calls_for_a_mean", variant=variant))
         per_turn = min(math.ceil(left / _TURNS_FOR_A_MEAN), _MOST_CALLS_PER_TURN)
         seconds: list[list[float]] = [[] for _ in sides]
@@ -98,7 +107,7 @@ class Pair:
         return Mean(means[1] - means[0], (means[1] - medians[1]) - (means[0] - medians[0]))
 
     def _ask(self, sides: Sequence[int], request: str, **arguments: Any) -> list[Any]:
-        """Their answers. They are asked one after the other, in random order."""
+        """Ask the sides one after the other in random order, and return their answers by side."""
         answers = {}
         for side in self._chance.sample(sides, len(sides)):
             self._workers[side].send(request, **arguments)
@@ -112,7 +121,7 @@ class Pair:
         self._receive(side)
 
     def _receive(self, side: int) -> Any:
-        """Raises SideLost if the worker is gone, or its results tell of an exception."""
+        """Return the side's reply. Raise SideLost if its worker is gone or its subject raised."""
         worker = self._workers[side]
         try:
             reply = worker.receive()
@@ -126,7 +135,11 @@ class Pair:
 
 @contextmanager
 def fresh_pair(base: Environment, head: Environment) -> Iterator[Pair]:
-    """Whatever luck a process has with its addresses stays with it, so each pair counts once."""
+    """Start a worker for each side.
+
+    Memory layout is fixed when a process starts, and can bias all of its timings. So a pair gives
+    only one observation of each case.
+    """
     chance = random.Random()
     with ExitStack() as stack:
         order = chance.sample(_SIDES, 2)

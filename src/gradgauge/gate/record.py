@@ -1,4 +1,4 @@
-"""comparison.json, which docs/gate.md describes, and the merging of shards."""
+"""Reading, writing and merging comparison.json, whose format docs/gate.md describes."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -39,12 +39,12 @@ class Comparison:
 
     @property
     def further_cases(self) -> int:
-        """Those that were for accuracy alone. `changes` has only the ones that tell something."""
+        """How many cases were checked for accuracy alone, also those not among `changes`."""
         return sum(each.get("further_cases", 0) for each in self.environments)
 
     @property
     def packages(self) -> dict[str, list[str | None]] | None:
-        """With two interpreters: the base's and the head's version of those that differ."""
+        """The base's and the head's version of each package in which two interpreters differ."""
         return self.environments[0].get("packages")
 
     def to_json(self) -> str:
@@ -67,7 +67,7 @@ def read_comparison(path: Path) -> Comparison:
 
 
 def merge_comparisons(parts: list[Comparison]) -> Comparison:
-    """Refuses a missing shard, and a case with two different results."""
+    """Join the shards of one comparison. Raise a UsageError if one is missing or they overlap."""
     if len({(part.base.commit, part.head.commit) for part in parts}) > 1:
         raise UsageError("these comparisons are not of the same two commits")
     if len({json.dumps(part.packages) for part in parts}) > 1:

@@ -1,4 +1,4 @@
-"""Deciding which cases each pair of workers times, until the budget or the doubt ends."""
+"""Choosing the cases that each new pair of workers times, until the budget is spent."""
 
 import math
 import statistics
@@ -41,7 +41,7 @@ class _Series:
 
     @property
     def stalls(self) -> bool:
-        """A hiccup of the machine shows in one pair, and a stall of the subject's in most."""
+        """Whether the mean looks slower in most pairs. A hiccup of the machine shows in one."""
         limit, seen = math.log1p(self._threshold), (self.excesses, self.change.mean_log_ratios)
         return bool(self.excesses) and all(statistics.median_high(x) > limit for x in seen if x)
 
@@ -85,6 +85,7 @@ class Rounds:
     say: Callable[[str], None]
 
     def time(self, changes: list[Change]) -> None:
+        """Time both sides of these cases, and store the observations and verdicts in them."""
         everything = [_Series(change, self.cases) for change in changes]
         unclear, rounds = everything, 0
         while chosen := self._next_round(unclear, rounds):
@@ -133,7 +134,7 @@ class Rounds:
                 except SideLost as loss:
                     change = by_name[loss.variant].change
                     (change.base, change.head)[loss.side].abandon(f"while being timed: {loss}")
-                    change.doubt = f"the base broke while being timed: {loss}" * (not loss.side)
+                    change.doubt = "" if loss.side else f"the base broke while being timed: {loss}"
                     return
                 for name, series in by_name.items():
                     series.add(seen[name])

@@ -1,4 +1,13 @@
-"""The sequential test on time. Each pair of workers gives one observation: a log ratio."""
+"""The sequential test that decides whether the head is slower than the base.
+
+Each pair of workers gives one observation, the logarithm of the head's time over the base's. A
+quiet case is clear after three pairs and a noisy one may need dozens, so the test looks at the
+observations several times, and stops as soon as they decide.
+
+Every look at every case is another chance of a false alarm. The run's false-alarm rate is therefore
+divided among all of them, as in Bonferroni's correction, and each look uses a t interval at its
+share of that rate.
+"""
 
 import math
 import statistics
@@ -20,7 +29,7 @@ LOOKS = (3, 6, 9, 13, 19, 28, 42, 64)
 
 @dataclass(frozen=True)
 class Estimate:
-    """Head's time over base's."""
+    """The head's time over the base's, with its interval and the verdict."""
 
     ratio: float
     low: float | None
@@ -30,10 +39,18 @@ class Estimate:
 
 
 def estimate(observations: Sequence[float], threshold: float, cases: int) -> Estimate:
-    """A t interval, wide enough to hold over every look at every case.
+    """Return the ratio of the times, and the verdict on it.
 
-    A change must be clear of 1 and beyond the threshold. `same` needs it within the threshold,
-    and the interval within twice the threshold.
+    A case is slower or faster if its ratio is beyond the threshold and its interval excludes 1. It
+    is the same if its ratio is within the threshold, and its interval within twice that.
+
+    Args:
+        observations: One log ratio for each pair of workers.
+        threshold: The share by which a time may change.
+        cases: How many cases share the false-alarm rate.
+
+    >>> estimate([0.099, 0.1, 0.101], threshold=0.02, cases=1).verdict
+    'slower'
     """
     pairs, mean = len(observations), statistics.fmean(observations)
     if pairs < 3:
@@ -51,6 +68,7 @@ def estimate(observations: Sequence[float], threshold: float, cases: int) -> Est
 
 
 def is_settled(observations: Sequence[float], threshold: float, cases: int) -> bool:
+    """Tell whether the test may stop after these observations."""
     if len(observations) not in LOOKS:
         return False
     last = len(observations) == LOOKS[-1]
@@ -58,7 +76,7 @@ def is_settled(observations: Sequence[float], threshold: float, cases: int) -> b
 
 
 def cases_for_means(cases: int) -> int:
-    """What to give as `cases` in a test of the mean time."""
+    """Return the `cases` for a test of the mean time, which gets less of the false-alarm rate."""
     return round(cases * (1 - _SHARE_OF_THE_MEANS) / _SHARE_OF_THE_MEANS)
 
 

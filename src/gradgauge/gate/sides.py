@@ -1,4 +1,4 @@
-"""One side of a comparison, and which declarations reach each of its subjects."""
+"""One side of a comparison: a version of the code, and the suite that declares its subjects."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,9 +18,10 @@ Case = tuple[Setting, str]
 
 
 class Side:
-    """It uses the working tree's suite, and its own only for what that cannot reach.
+    """Runs requests in workers that import one version of the code.
 
-    That is the case if a subject was renamed, or if the suite imports what this version lacks.
+    A side uses the working tree's suite where it can. It falls back on its version's own suite for
+    a subject that was renamed, or if the working tree's suite imports something that it lacks.
     """
 
     def __init__(
@@ -38,7 +39,7 @@ class Side:
 
     @property
     def declared(self) -> dict[Subject, Setting | None] | None:
-        """The subjects of its own suite, each with a case if the filters choose it."""
+        """The subjects of this version's own suite, each with a case if the filters choose one."""
         if self._declared is None:
             return None
         return {
@@ -55,7 +56,7 @@ class Side:
     def working_on(
         self, groups: Sequence[Group], request: Mapping[str, Any], jobs: int = 1
     ) -> Iterator[Iterator[Result]]:
-        """Starts at once, so that both sides can work at the same time."""
+        """Start the work and give an iterator over its results, so both sides can run at once."""
         shares: dict[bool, list[Group]] = {}
         absent = []
         for group in groups:
@@ -80,6 +81,7 @@ class Side:
     def results(
         self, groups: Sequence[Group], request: Mapping[str, Any], jobs: int = 1
     ) -> dict[Case, Result]:
+        """Run the request on these groups, and wait for all the results."""
         with self.working_on(groups, request, jobs) as results:
             return by_case(results)
 
@@ -102,7 +104,7 @@ def as_groups(cases: Sequence[Case]) -> list[Group]:
 
 
 def _subjects(environment: Environment, filters: Filters) -> dict[Subject, Any] | None:
-    """It is None if the suite does not load."""
+    """Return the subjects that a worker finds, or None if its suite does not load."""
     with environment.start() as worker:
         try:
             entries = worker.ask("subjects", filters=asdict(filters))

@@ -1,4 +1,4 @@
-"""A comparison in parts, each of which has one card to itself for both versions."""
+"""Spreading a comparison over several cards. Both versions of a case run on the same card."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -16,6 +16,7 @@ from gradgauge.gate.doubts import History
 
 
 def on_cards(gate: Gate, base: Tree, head: Tree, cards: dict[str, int]) -> list[Change]:
+    """Compare on this host, using so many cards of each device."""
     if max(cards.values(), default=1) == 1:
         return gate.compare(base, head)
     changes: list[Change] = []
@@ -32,7 +33,7 @@ def on_cards(gate: Gate, base: Tree, head: Tree, cards: dict[str, int]) -> list[
 def on_a_cluster(
     gate: Gate, base: Tree, head: Tree, address: str
 ) -> tuple[list[Change], list[dict[str, Any]]]:
-    """Also gives the descriptions of the hosts."""
+    """Compare on a Ray cluster. Return the changes, and the description of each part's host."""
     history = History.of(gate.project, base, head)
     paths, (source, *trees) = cluster.paths_of(gate.environment.source, base, head)
     # The nodes load the routines themselves, and have no terminal to talk to.
@@ -54,7 +55,7 @@ def on_a_cluster(
 
 
 def _parts(gate: Gate, places: Callable[[str], int]) -> dict[str, list[Gate]]:
-    """By device. Only the first of all reports the subjects that were removed."""
+    """Split the gate by device and place. Only the first part reports removed subjects."""
     timed, further = by_device(gate.groups), by_device(gate.further)
     parts: dict[str, list[Gate]] = {}
     for device in timed | further:
@@ -73,7 +74,7 @@ def _parts(gate: Gate, places: Callable[[str], int]) -> dict[str, list[Gate]]:
 
 
 def _started(part: Gate, base: Tree, head: Tree) -> Future[list[Change]]:
-    """In a thread that Ctrl-C does not wait for. The janitor ends its workers."""
+    """Compare in a thread that Ctrl-C does not wait for. The janitor ends its workers."""
     future: Future[list[Change]] = Future()
 
     def work() -> None:

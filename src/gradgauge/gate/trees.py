@@ -1,4 +1,4 @@
-"""Copies of the measured code at a commit."""
+"""Exporting the code under test at a commit, and building it if the project needs that."""
 
 import pkgutil
 import sys
@@ -22,7 +22,7 @@ _NOT_THE_PRODUCT = "setup conftest noxfile test tests docs examples benchmarks s
 
 @contextmanager
 def exported(project: Project, revision: str | None, python: str | None = None) -> Iterator[Tree]:
-    """The project's source at a revision, or as it is now, in a temporary folder."""
+    """Copy the project's source at a revision, or else as it is now, to a temporary folder."""
     top = repository(project)
     assert project.root is not None
     source = (project.root / project.source).resolve()
@@ -53,7 +53,7 @@ def exported(project: Project, revision: str | None, python: str | None = None) 
 
 
 def repository(project: Project) -> Path:
-    """The one whose commits are compared. A source that is a submodule follows the project's."""
+    """Return the repository whose commits are compared. For a submodule it is the outer one."""
     if project.root is None:
         raise UsageError(
             "this needs a project in git, with a suite. `gradgauge init` sets one up; or give "
@@ -68,7 +68,7 @@ def repository(project: Project) -> Path:
 
 
 def packages_in(source: Path, suite: Path | None = None) -> list[str]:
-    """The modules that look like the project's own, packages first."""
+    """Return the names of the modules that look like the project's own, packages first."""
     others = {*_NOT_THE_PRODUCT.split(), suite and suite.name}
     modules = sorted(pkgutil.iter_modules([str(source)]), key=lambda module: not module.ispkg)
     return [

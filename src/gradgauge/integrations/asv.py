@@ -34,9 +34,10 @@ _COUNTS = ("operations", "host_syncs")
 
 
 def asv_benchmarks(folder: str | Path) -> dict[str, Callable[..., Any]]:
-    """Benchmarks named `<routine>.<workload>.track_<metric>`, for a module's globals.
+    """Return asv's benchmarks for the suite in `folder`, to be put into a module's globals.
 
-    Only subjects are tracked: `asv continuous` would fail on a peer's noise as well.
+    They are named `<routine>.<workload>.track_<metric>`. Only subjects are tracked, because `asv
+    continuous` would fail on a peer's noise as well.
     """
     tracked = find_project(Path(folder)).devices
     benchmarks = [
@@ -55,7 +56,7 @@ def asv_benchmarks(folder: str | Path) -> dict[str, Callable[..., Any]]:
 
 
 def selectors(folder: str | Path, device: str, shard: str) -> list[str]:
-    """Patterns for `asv run --bench` that choose one runner's share of the benchmarks."""
+    """Return the patterns for `asv run --bench` that choose one runner's share."""
     every = map(vars, asv_benchmarks(folder).values())
     names = [each["benchmark_name"] for each in every if device in each["params"][2]]
     if not names:
@@ -66,7 +67,11 @@ def selectors(folder: str | Path, device: str, shard: str) -> list[str]:
 
 
 def baseline_of(routine: Routine, workload: Workload) -> Variant | None:
-    """The first peer or reference that runs anywhere, and if possible is no code of the commit."""
+    """Return the variant that `relative_time` divides by, if there is one.
+
+    It is the first peer or reference that runs on every device. One from outside the measured
+    packages is preferred, since no commit can change it.
+    """
 
     def package(variant: Variant) -> str:
         target = variant.target
@@ -80,7 +85,7 @@ def baseline_of(routine: Routine, workload: Workload) -> Variant | None:
 
 
 def _is_tracked(metric: str, device: str) -> bool:
-    """On the stand-in, only the counts are worth a series."""
+    """The stand-in has no times of its own, so only its counts are tracked."""
     kind = devices.KINDS[devices.kind_of(device)]
     return METRICS[metric].applies(kind) and (kind.timed or metric in _COUNTS)
 

@@ -27,7 +27,7 @@ except PackageNotFoundError:
 
 
 def borrow(python: str, site: Path) -> str:
-    """Puts that interpreter's torch and torch-npu ahead of those in `site`. Says what it did."""
+    """Put that interpreter's torch and torch-npu ahead of those in `site`, and return a message."""
     links, path_file = site / _NAME, site / f"{_NAME}.pth"
     path_file.unlink(missing_ok=True)
     shutil.rmtree(links, ignore_errors=True)
@@ -48,7 +48,7 @@ def borrow(python: str, site: Path) -> str:
 
 
 def _parents_interpreter() -> str | None:
-    """asv's own. Its path is that of its environment, where /proc's `exe` would follow the link."""
+    """Return asv's interpreter. /proc's `exe` would follow the link out of its environment."""
     if sys.platform != "linux":
         return None
     parent = Path("/proc", str(os.getppid()))

@@ -29,7 +29,7 @@ _OPTIONS = ("routine", "variant", "workload", "dtype", "device", "threads", "qui
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    """Each option is --gradgauge-NAME, and also --NAME unless the project has one of that name."""
+    """Add each option as --gradgauge-NAME, and also as --NAME unless the project has that name."""
     parse = parser.parse
 
     def add(prefix: str, name: str) -> None:
@@ -83,7 +83,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.fixture
 def gradgauge_case(request: pytest.FixtureRequest) -> Iterator[Callable[[Any], None]]:
-    """Call it with the `benchmark` fixture."""
+    """Give a function that measures this test's case. Call it with the `benchmark` fixture."""
     routine, group = request.param
     budget = timing.QUICK if _option(request.config, "quick") else timing.FULL
 
