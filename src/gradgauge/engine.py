@@ -124,14 +124,20 @@ def _use_threads(count: int) -> None:
 
 
 def series_version(routine: Routine, workload: Workload, metric: str) -> str:
-    """Changes with the inputs, options and method. For the error, also with the oracle."""
+    """Return a hash of all that defines a metric. Figures with another hash are a new series.
+
+    It covers the inputs, the options and the method, and for the error also the oracle.
+    """
     if isinstance(routine, RecordedRoutine):  # Its inputs are whatever the script had.
         return fingerprint(_METHOD_VERSION)
-    parts = [_METHOD_VERSION, workload.make, workload.options, getattr(routine, "gradients", ())]
+    gradients = getattr(routine, "gradients", ())
+    parts = [_METHOD_VERSION, workload.make, workload.options, gradients]
     if workload.scenario.zero_grad == "to_none":
         parts.append("new gradient tensors")
     if metric == "error":
         parts += [routine.oracle, getattr(routine, "judge", None), workload.draws]
+        if gradients:  # Their errors depend on the weights that the backward pass starts from.
+            parts.append("upstream gradients in eighths")
     return fingerprint(*parts)
 
 
