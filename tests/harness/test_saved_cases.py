@@ -77,7 +77,8 @@ def test_the_shared_axis_of_a_product_is_cut_in_both_factors():
     left[7, 31], right[31, 11] = 90.4, 80.3
     case = recorded(aten.mm.default, left=left, right=right)
     found = shrunk(case, lambda left, right: (left @ right).max() > 7000)
-    assert (found["left"].tolist(), found["right"].tolist()) == ([[90]], [[80]])
+    assert [x[x != 0].tolist() for x in found.values()] == [[90], [80]]
+    assert [x.shape for x in found.values()] == [(2, 2), (2, 2)]  # Equal sizes are cut alike.
 
 
 def test_a_fault_in_a_kernels_tail_keeps_only_the_tail():

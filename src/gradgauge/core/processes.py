@@ -166,6 +166,13 @@ def fork_server(preloaded: list[str]) -> Any:
     return context
 
 
+def start_fork(context: Any, work: Callable[..., None], *arguments: Any) -> BaseProcess:
+    """Run `work(*arguments)` in a new process of a `multiprocessing` context."""
+    process: BaseProcess = context.Process(target=work, args=arguments)
+    process.start()
+    return process
+
+
 def run_forks(work: Callable[[int], None], count: int) -> int:
     """Run `work(rank)` in so many forks of this process. Return the first status that is not 0.
 
@@ -174,7 +181,7 @@ def run_forks(work: Callable[[int], None], count: int) -> int:
     running: dict[Any, BaseProcess] = {}
     try:
         for rank in range(count):
-            (fork := multiprocessing.get_context("fork").Process(target=work, args=(rank,))).start()
+            fork = start_fork(multiprocessing.get_context("fork"), work, rank)
             running[fork.sentinel] = fork
         while running:
             (ended := running.pop(wait(list(running))[0])).join()

@@ -144,8 +144,7 @@ class LocalWorker(Worker):
         variables = os.environ | _autoload.ENVIRONMENT | {"TMPDIR": scratch}
         variables[CARD_VARIABLE] = str(environment.card)
         start = json.dumps({**asdict(environment), "variables": variables, "log": name})
-        self._process = context.Process(target=service.serve, args=(start, theirs, self._pulse))
-        self._process.start()
+        self._process = processes.start_fork(context, service.serve, start, theirs, self._pulse)
         theirs.close()
 
     def __exit__(self, *_: object) -> None:
