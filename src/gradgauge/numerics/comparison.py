@@ -29,7 +29,6 @@ def grade(
     *,
     scale: Tensor | float = 1.0,
     must_be_finite: bool = False,
-    further_limits: Iterable[Limit] = (),
 ) -> Check:
     """Compare a result with the oracle's, as a judge or an invariant may need to.
 
@@ -42,7 +41,6 @@ def grade(
         bound: The error that is allowed.
         scale: Multiplies the bound's `absolute` limit.
         must_be_finite: Fail a NaN or an infinity even where the oracle has the same.
-        further_limits: With a bound on the norm, other limits on it. The largest applies.
 
     Returns:
         The `Check`, with the errors, the worst element and the limit that was applied.
@@ -63,7 +61,7 @@ def grade(
     slack = rounding(want, got.dtype) if half else _ZERO
     if bound.norm:
         size = finite_l2(want)
-        limits = [by_norm(bound.share(got.dtype), size), *further_limits]
+        limits = [by_norm(bound.share(got.dtype), size)]
         return compare(quantity, [Piece("", got, want, slack)], limits, size, must_be_finite)
 
     factor = precision(got.dtype)

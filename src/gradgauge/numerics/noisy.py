@@ -132,12 +132,13 @@ class Rounding:
             return run(args, kwargs)
         chain = max((self._additions.get(x.untyped_storage(), 0) for x in _floats(args)), default=0)
         textbook = self._by_formula(operation, args, kwargs, mode)
-        sums = not (is_exact(operation) or _is_pointwise(operation))
+        exact = is_exact(operation) or _only_overwrites(operation, args, kwargs)
+        sums = not (exact or _is_pointwise(operation))
         given = _copies((args, kwargs)) if sums and written_names(operation) else (args, kwargs)
         result = run(args, kwargs)
         made = _floats(args[0] if result is None else result)  # In-place foreach returns nothing.
         name = operation.overloadpacket.__name__
-        if is_exact(operation):
+        if exact:
             target: Any = kwargs.get("dtype")
             for x in made if target in FLOAT8_DTYPES else ():
                 self._round(x, target)
@@ -222,6 +223,12 @@ class Rounding:
             return _pool()[start : start + count].view(like.shape)
         starts = [self._random.randrange(_POOL) for _ in range(count // _POOL + 1)]
         return torch.cat([_pool()[n : n + _POOL] for n in starts])[:count].view(like.shape)
+
+
+def _only_overwrites(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """`x[mask] = 0.5` rounds nothing, and the code may later compare `x` with that value."""
+    accumulates = kwargs.get("accumulate", any(x is True for x in args[3:4]))
+    return "index_put" in operation.__name__ and not accumulates
 
 
 def _terms(given: list[Tensor], result: Tensor) -> float:
