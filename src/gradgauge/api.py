@@ -159,7 +159,7 @@ def assert_accurate(
     device: Names = (),
     seed: int = 0,
     skip: Names = (),
-) -> None:
+) -> list[str]:
     """Check the accuracy of a routine's subjects, as `gradgauge verify` does. Use it in a test.
 
     A case that could not be checked gives a warning, and so does a failure that the nearest
@@ -174,12 +174,17 @@ def assert_accurate(
         seed: The seed of the inputs.
         skip: Names of checks or workloads to leave out.
 
+    Returns:
+        How sharp the pass was: for each quantity, a line with the faults that would have failed.
+
     Raises:
         AssertionError: A variant is wrong. The message lists each cause.
         UsageError: A variant has no case that could be checked, or the oracle raised.
 
     >>> x, silu = torch.randn(8, 50), torch.nn.functional.silu
-    >>> assert_accurate(function_routine(lambda x: x * x.sigmoid(), {"x": x}, against=silu))
+    >>> routine = function_routine(lambda x: x * x.sigmoid(), {"x": x}, against=silu)
+    >>> assert_accurate(routine)[0]  # doctest: +ELLIPSIS
+    '..., float32, value: a gain of ...% or one element ...% off would have failed'
     """
     from gradgauge.reports import findings  # asv's side does without pandas.
 
@@ -215,6 +220,7 @@ def assert_accurate(
     notable = metrics[metrics.case_id.isin(remarked) | (metrics.status != "ok")]
     for line in (*findings.omissions(tables.where(notable)), *known.now_passing(results, entries)):
         warnings.warn(line, stacklevel=2)
+    return [line for _, line in findings.sharpness(tables)]
 
 
 @dataclass

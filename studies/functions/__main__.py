@@ -1,11 +1,15 @@
-"""`python -m studies.functions [catches] [themselves] [decompositions] [libraries]`"""
+"""`python -m studies.functions [STUDY ...]`
+
+The studies are catches, sharpness, themselves, forms, decompositions and libraries.
+"""
 
 import sys
 
 import torch
 
-from studies.functions import of_torch
+from studies.functions import of_torch, sharpness
 from studies.functions.catches import count_catches
+from studies.functions.other_forms import other_forms
 from studies.functions.pairs import Pair, verdict
 from studies.functions.reproductions import REPRODUCTIONS
 
@@ -16,8 +20,10 @@ def _libraries() -> dict[str, Pair]:
     return of_libraries.of_transformers() | of_libraries.of_liger()
 
 
+_COUNTS = {"catches": count_catches, "sharpness": sharpness.print_table}
 _STUDIES = {
     "themselves": of_torch.themselves,
+    "forms": other_forms,
     "decompositions": of_torch.decompositions,
     "libraries": _libraries,
 }
@@ -42,8 +48,8 @@ def _only_confirmed_failures(study: str) -> bool:
 def main(names: list[str]) -> None:
     torch.set_num_threads(1)
     sound = [
-        count_catches() if name == "catches" else _only_confirmed_failures(name)
-        for name in names or ["catches", *_STUDIES]
+        _COUNTS[name]() if name in _COUNTS else _only_confirmed_failures(name)
+        for name in names or [*_COUNTS, *_STUDIES]
     ]
     sys.exit(not all(sound))
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ from gradgauge.core.torch_internals import (
 )
 from gradgauge.numerics.formats import FLOAT8_DTYPES, HALF_DTYPES, coarsest
 from gradgauge.numerics.noisy import Rounding, is_exact
+from gradgauge.numerics.scaled_products import SCALED_PRODUCTS
 
 _FLOATS = (torch.float64, torch.float32, *HALF_DTYPES, *FLOAT8_DTYPES)
 _WORK_PER_OPERATION = 2000
@@ -57,9 +59,9 @@ class Float64(TorchDispatchMode):
         if func.namespace not in ("aten", "prims"):
             with self:  # The casts inside a custom operation count too.
                 return _run_in(torch.float64, func, args, kwargs, redispatch=True)
-        if func is torch.ops.aten._scaled_mm.default:
+        if product := SCALED_PRODUCTS.get(func.__name__):
             with self:
-                return _scaled_product(*args, **kwargs)
+                return product(*args, **kwargs)
         dtype = next(self._random_dtypes, torch.float64) if _is_random(func) else torch.float64
         run = partial(_run_in, dtype, func)
         if self._rounding is None:
@@ -69,29 +71,6 @@ class Float64(TorchDispatchMode):
         sizes = (x.numel() for x in leaves(result) if isinstance(x, Tensor))
         self.work += _WORK_PER_OPERATION + sum(sizes)
         return result
-
-
-def _scaled_product(
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    bias: Tensor | None = None,
-    *_: Any,
-    **__: Any,
-) -> Tensor:
-    """torch's product of float8 matrices has no kernel for any other dtype."""
-    product = (a * _over_blocks(scale_a, a)) @ (b * _over_blocks(scale_b, b))
-    return product if bias is None else product + bias
-
-
-def _over_blocks(scale: Tensor, like: Tensor) -> Tensor:
-    """A scale is for the whole matrix, for each row or column, or for each block."""
-    for axis in range(2 * (scale.dim() == 2)):
-        if 1 < scale.shape[axis] < like.shape[axis]:
-            block = 1 << (-(-like.shape[axis] // scale.shape[axis]) - 1).bit_length()
-            scale = scale.repeat_interleave(block, axis).narrow(axis, 0, like.shape[axis])
-    return scale
 
 
 def uncompiled() -> AbstractContextManager[Any]:
@@ -144,7 +123,7 @@ class Trace(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.random_dtypes: list[torch.dtype] = []
         self.upcasts = False  # Whether the code takes care to leave a half type.
-        self._coarsest: dict[int, tuple[torch.dtype, Tensor]] = {}  # The tensor pins its address.
+        self._coarsest = WeakKeyDictionary[Any, torch.dtype]()  # For each storage.
 
     def precision(self, tensor: Tensor) -> torch.dtype:
         """Return the coarsest dtype that was computed in on the way to this tensor."""
@@ -163,14 +142,13 @@ class Trace(TorchDispatchMode):
             exact = is_exact(func) and all(x.dtype == tensor.dtype for x in given)
             dtype = inherited if exact else coarsest(inherited, _worked_in(tensor.dtype))
             if dtype != torch.float64 and tensor.layout == torch.strided:
-                self._coarsest[tensor.untyped_storage().data_ptr()] = dtype, tensor
+                self._coarsest[tensor.untyped_storage()] = dtype
         return result
 
     def _behind(self, tensor: Tensor) -> torch.dtype:
-        address = tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
-        return (
-            self._coarsest[address][0] if address and address in self._coarsest else torch.float64
-        )
+        if tensor.layout != torch.strided:
+            return torch.float64
+        return self._coarsest.get(tensor.untyped_storage(), torch.float64)
 
 
 def _worked_in(dtype: torch.dtype) -> torch.dtype:

@@ -230,8 +230,9 @@ class Oracle:
         for dtype in dtypes:
             narrow = self._run(work, "operations", 0, accumulator=dtype)
             if usual is not None and (moved := _deviation(result.of(narrow), exact)) is not None:
-                size = finite_l2(moved)
-                if size > 2 * finite_l2(usual) and size / 32 < error < 2 * size:
+                # A sum in blocks rounds less often than this run, but at least once.
+                least, most = typical_rounding(dtype) * finite_l2(exact), 2 * finite_l2(moved)
+                if most > 4 * finite_l2(usual) and least < error < most:
                     return True
         return False
 

@@ -137,18 +137,24 @@ def _simplest_first(cases: pd.DataFrame) -> pd.DataFrame:
     return cases.loc[ranks.sort_values(list(map(str, ranks)), kind="stable").index]
 
 
-def sharpness(tables: Tables) -> Iterator[str]:
-    """For each subject that passed, say which faults would have failed it."""
+def sharpness(tables: Tables) -> Iterator[tuple[Any, str]]:
+    """Yield the faults that would have failed each subject that passed, with one of its cases."""
     cases = tables.cases[tables.cases.role == "subject"]
+    failed = cases[cases.status.isin(["failed", "error"])]
+    several = set(cases.routine[cases.groupby("routine").variant.transform("nunique") > 1])
+    failing = set(zip(failed.routine, failed.variant, failed.device, strict=True))
     checks = tables.checks.dropna(subset="smallest_gain").merge(cases, on="case_id")
-    failed = set(cases.routine[cases.status.isin(["failed", "error"])])
-    for (routine, dtype), own in checks.groupby(["routine", "dtype"], sort=False):
-        # A fault shows in whichever case sees it best, and may lie in any quantity.
-        best = own.groupby("quantity", sort=False)[["smallest_gain", "smallest_element"]].min()
-        for quantity, (gain, element) in best.iterrows() if routine not in failed else ():
-            faults = [f"a gain of {_percent(gain)}"]
-            faults += [f"one element {_percent(element)} off"] * bool(0 < element < 1)
-            yield f"{routine}, {dtype}, {quantity}: {' or '.join(faults)} would have failed"
+    for _, own in checks.groupby(["routine", "variant", "device", "dtype", "quantity"], sort=False):
+        case: Any = next(own.itertuples())
+        if (case.routine, case.variant, case.device) in failing:
+            continue
+        # A fault shows in whichever case sees it best.
+        gain, element = own.smallest_gain.min(), own.smallest_element.min()
+        faults = [f"a gain of {_percent(gain)}"]
+        faults += [f"one element {_percent(element)} off"] * bool(0 < element < 1)
+        names = [case.routine, *[case.variant] * (case.routine in several), case.dtype]
+        names += [*[case.device] * (case.device != "cpu"), case.quantity]
+        yield case, f"{', '.join(names)}: {' or '.join(faults)} would have failed"
 
 
 def _percent(share: float) -> str:

@@ -106,7 +106,7 @@ def _print_conclusion(console: Console, tables: Tables, notable: pd.DataFrame, o
         first, more = alike.iloc[0], f" and {len(alike) - 1} more" * (len(alike) > 1)
         name = f"{first.routine} {first.workload}, {first.variant}"
         console.print(f"unavailable: {name}{more}: {reason}", soft_wrap=True)
-    for line in findings.sharpness(tables):
+    for _, line in findings.sharpness(tables):
         console.print(line, style="green", soft_wrap=True)
     console.print(summary.tally(cases), style="bold")
 

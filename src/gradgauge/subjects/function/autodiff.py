@@ -3,7 +3,7 @@
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterable, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -150,11 +150,16 @@ class Differentiator:
     def _weights(self, like: Tensor, name: str = "value") -> Tensor:
         """An upstream gradient. Ones would hide a backward pass that ignores or mixes it."""
         offset = zlib.crc32(name.removeprefix("value").encode())
-        generator = torch.Generator().manual_seed(self._seed + 1 + offset)
-        # Eighths from 1/2 to 1 are exact in every dtype. A lone weight must not be 1.
-        sizes = torch.randint(4, 9 if like.numel() > 1 else 8, like.shape, generator=generator)
-        signs = torch.randint(2, like.shape, generator=generator) * 2 - 1
-        return (sizes * signs).float() / 8
+        return _eighths(like.shape, self._seed + 1 + offset).float() / 8
+
+
+@lru_cache(maxsize=8)  # Every noisy run needs the same ones.
+def _eighths(shape: torch.Size, seed: int) -> Tensor:
+    """Eighths from 1/2 to 1 are exact in every dtype. A lone weight must not be 1."""
+    generator = torch.Generator().manual_seed(seed)
+    sizes = torch.randint(4, 9 if shape.numel() > 1 else 8, shape, generator=generator)
+    signs = torch.randint(2, shape, generator=generator) * 2 - 1
+    return (sizes * signs).to(torch.int8)
 
 
 def has_custom_backward(results: Iterable[Tensor]) -> bool:

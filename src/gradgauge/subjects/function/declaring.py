@@ -19,6 +19,7 @@ from gradgauge.declarations.routine import FromExample, FunctionRoutine
 from gradgauge.declarations.variant import Variant, module_state
 from gradgauge.declarations.workload import Calling, Workload
 from gradgauge.numerics.arithmetic import in_float64
+from gradgauge.numerics.formats import FLOAT8_DTYPES
 from gradgauge.subjects.function import modules, variations
 from gradgauge.subjects.function.autodiff import Differentiator, is_in_the_domain
 from gradgauge.subjects.function.example import Axes, Example
@@ -132,7 +133,12 @@ def examine_function(targets: Targets, inputs: Inputs) -> Usage:
 
     floats = {path: x for path, x in call.tensors().items() if x.is_floating_point()}
     given = {path: x for path, x in floats.items() if path in Call(call.inputs).tensors()}
-    wanted = [path for path, x in given.items() if x.requires_grad] or list(given)
+    wanted = [path for path, x in given.items() if x.requires_grad]
+    if not wanted and any(x.dtype in FLOAT8_DTYPES for x in given.values()):
+        # torch's float8 kernels have no derivatives, although their formulas do.
+        notes.append("Beside float8 inputs, only inputs marked requires_grad are differentiated.")
+    else:
+        wanted = wanted or list(given)
     gradients = [path for path in wanted if _has_gradient(function, call, path)]
     if constant := ", ".join(path for path in wanted if path not in gradients):
         notes.append(f"The oracle has no gradient for {constant}, so none is checked.")

@@ -44,6 +44,10 @@ class Example:
         integers = (p for p, x in self.inputs.items() if x.dtype in (torch.int64, torch.int32))
         return [p for p in integers if p not in self.masks and not _is_ordered(self.inputs[p])]
 
+    @cached_property
+    def _sorted(self) -> Tensors:
+        return {path: _sorted(self.inputs[path]) for path in self.varied}
+
     def classes(self, label: str) -> int | None:
         """The size of the axis that these labels probably index."""
         x = self.inputs[label]
@@ -77,7 +81,7 @@ class Example:
             classes |= {p: size for p in classes if self.classes(p) == old and p not in own}
         for path, x in tensors.items():
             if path in self.varied:
-                tensors[path] = _drawn_like(self.inputs[path], x.shape, generator)
+                tensors[path] = _drawn_like(self._sorted[path], x.shape, generator)
             elif path in classes and x.numel():
                 tensors[path] = _labels(x, classes[path], generator)
             elif _counts_up(self.inputs[path]):
@@ -118,18 +122,21 @@ class Example:
         state = Call(state=self.call.state).tensors().items()
         learned = {path: computable(x.detach()) for path, x in state if x.requires_grad}
         constant = {path: x for path, x in learned.items() if _is_constant(x)}
-        return {path: _drawn_like(x, x.shape, generator) for path, x in constant.items()}
+        return {path: _drawn_like(_sorted(x), x.shape, generator) for path, x in constant.items()}
 
 
-def _drawn_like(like: Tensor, shape: torch.Size, generator: torch.Generator) -> Tensor:
-    """Values at random quantiles of the example's, so that they stay within its range."""
-    values = like.double().flatten().sort().values
-    if _is_constant(like):
-        if like.numel() and values[0]:
+def _sorted(x: Tensor) -> Tensor:
+    return x.double().flatten().sort().values
+
+
+def _drawn_like(values: Tensor, shape: torch.Size, generator: torch.Generator) -> Tensor:
+    """Draw at random quantiles of the sorted `values`, so as to stay within their range."""
+    if _is_constant(values):
+        if values.numel() and values[0]:
             return values[0] * (0.5 + torch.rand(shape, generator=generator).double())
         return torch.randn(shape, generator=generator).double() / 2
     places = torch.rand(shape, generator=generator, dtype=torch.float64) * (len(values) - 1)
-    below, above = values[places.long()], values[places.long() + 1]
+    below, above = values[:-1].take(index := places.long()), values[1:].take(index)
     between = below.lerp(above, places.frac())
     # Nothing lies between an additive mask and an ordinary value.
     return between.where(between.isfinite() & (above - below < 1e4), below)

@@ -167,7 +167,7 @@ class Grader:
             answers = _floats(runs.as_oracle(self._act, ordinary))
         except Exception:  # These inputs have a case of their own, which says why.
             return {}
-        return {name: finite_l2(x) / math.sqrt(x.numel() or 1) for name, x in answers.items()}
+        return {n: finite_l2(x.detach()) / math.sqrt(x.numel() or 1) for n, x in answers.items()}
 
     @property
     def _dtype_of_numbers(self) -> torch.dtype:
