@@ -57,7 +57,7 @@ def test_a_scaled_product(dtype, product):
         parts = zip(a.split(2, -1), b.split(2, -1), strict=True)
         return sum(by_hand(*each, scale_a, scale_b) for each in parts)
 
-    matrices = [torch.randn(rows, 64).to(dtype) for rows in (32, 48)]
+    matrices = [torch.randn(rows, 256).to(dtype) for rows in (32, 48)]
     inputs = *matrices, torch.tensor(0.265), torch.tensor(1.7)
     assert verify(product, by_hand, *inputs)
     assert verify(by_hand, product, *inputs)

@@ -30,9 +30,10 @@ def verify(subject, trusted, inputs, workload="captured"):
 def test_a_small_fault_fails_and_is_named(name):
     case = CASES[name]
     with pytest.raises(AssertionError, match=DIAGNOSES[name]):
-        verify(case.wrong, case.trusted, case.inputs())
+        verify(case.wrong, case.trusted, case.inputs(), ["captured", "many_rows"])
 
 
+@pytest.mark.filterwarnings("ignore:unchecked")
 @pytest.mark.parametrize(
     ("name", "index"), [(name, n) for name, case in CASES.items() for n in range(len(case.right))]
 )

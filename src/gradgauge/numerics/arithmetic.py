@@ -110,7 +110,7 @@ class Jitter(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         made = args[0] if result is None else result  # In-place foreach returns nothing.
         for x in () if is_exact(func) or func.namespace != "aten" else leaves(made):
-            is_a_count = _is_float(x) and x.numel() == 1 and float(x).is_integer()
+            is_a_count = _is_float(x) and x.numel() == 1 and float(x.item()).is_integer()
             if _is_float(x) and x.layout == torch.strided and not is_a_count:
                 x.copy_(self._rounding.perturb(x.cpu().double(), x.dtype).to(x.dtype))
         return result

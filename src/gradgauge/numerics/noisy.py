@@ -171,7 +171,7 @@ class Rounding:
         return []
 
     def _round(self, x: Tensor, dtype: torch.dtype) -> None:
-        if x.numel() == 1 and float(x).is_integer():  # A counter of steps is exact.
+        if x.numel() == 1 and float(x.item()).is_integer():  # A counter of steps is exact.
             return
         if self.source == "both":  # Opposite runs must get opposite errors on other values.
             amount = self._gain(dtype) * typical_rounding(dtype)

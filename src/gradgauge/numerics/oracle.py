@@ -154,8 +154,10 @@ class Oracle:
         check = found.check(result.quantity, result.must_be_finite, narrow)
         if not sharpness or check.status != "ok":
             return check
-        *_, (noise, _) = self._noises(result, got, exact)
-        gain, element = Assessment(got, exact, noise, start).smallest_faults()
+        # A fault passes if any one estimate of the noise excuses it.
+        noises = (noise for noise, _ in self._noises(result, got, exact))
+        faults = [Assessment(got, exact, noise, start).smallest_faults() for noise in noises]
+        gain, element = map(max, zip(*faults, strict=True))
         return replace(check, smallest_gain=gain, smallest_element=element)
 
     def _noises(self, result: Result, got: Tensor, exact: Tensor) -> Iterator[tuple[Noise, float]]:
