@@ -96,7 +96,7 @@ class Driver(ABC, Generic[RoutineT]):
         """Those that the user skips are listed as unchecked."""
         if self.skips(self.workload.name, whole=True):
             return [Check.unchecked("all", SKIPPED)]
-        checks = self._relative_to_baseline(variant, thorough)
+        checks = self.verdicts(variant, thorough=thorough)
         if not any(self.skips(check.quantity) for check in checks):
             return checks
         kept = [check for check in checks if not self.skips(check.quantity)]
@@ -107,7 +107,8 @@ class Driver(ABC, Generic[RoutineT]):
     def skips(self, name: str, *, whole: bool = False) -> bool:
         return any(is_named(name, pattern, whole=whole) for pattern in self.routine.skip)
 
-    def _relative_to_baseline(self, variant: Variant, thorough: bool) -> list[Check]:
+    def verdicts(self, variant: Variant, *, thorough: bool) -> list[Check]:
+        """Return the variant's checks, with room for the error of the one in `bound_from`."""
         check = self.check_thoroughly if thorough else self.check
         if (name := self.routine.bound_from) is None:
             return check(variant)

@@ -1,11 +1,8 @@
 """Checking an optimizer about which nothing has been declared."""
 
 import inspect
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-
-from torch import Tensor
 
 from gradgauge.cases import Setting
 from gradgauge.core.call import DTYPES
@@ -18,15 +15,13 @@ from gradgauge.numerics import policy
 from gradgauge.numerics.arithmetic import uncompiled
 from gradgauge.numerics.checks import WORST, Check
 from gradgauge.numerics.formats import HALF_DTYPES
-from gradgauge.subjects.optimizer import fitting, invariants, low_precision, probing, training
+from gradgauge.subjects.optimizer import fitting, low_precision, probing, training
 from gradgauge.subjects.optimizer.building import is_refusal
-from gradgauge.subjects.optimizer.conventions import check_conventions
 from gradgauge.subjects.optimizer.driver import OptimizerDriver
 from gradgauge.subjects.optimizer.one_step import check_single_steps
-from gradgauge.subjects.optimizer.reference import Reference, Standard, weights_of
+from gradgauge.subjects.optimizer.reference import Standard
 from gradgauge.subjects.optimizer.sharding import sharded_weights
-from gradgauge.subjects.optimizer.side_effects import check_side_effects
-from gradgauge.subjects.optimizer.stepping import Setup, Stepper, step_count
+from gradgauge.subjects.optimizer.stepping import Setup, Stepper
 
 # For an optimizer that broke by accident in every rehearsal. Its cases then show how.
 _USUAL: Usage = {
@@ -103,8 +98,7 @@ class ConformanceDriver(OptimizerDriver):
     def check_thoroughly(self, variant: Variant) -> list[Check]:
         setup = self._setup(variant)
         if self.scenario.study == "training":
-            curves, own = training.loss_curves(setup), self.routine.oracle_is_subject
-            return [training.check_training(curves, self._curves, own_oracle=own)]
+            return [training.check_training(setup, self._curves, self._standard())]
         if self.scenario.study == "sharding":
             if isinstance(weights := sharded_weights(setup), str):
                 return [Check("sharding", WORST, weights)]
@@ -119,51 +113,6 @@ class ConformanceDriver(OptimizerDriver):
         single = check_single_steps(self._reference.standard, self._setup(variant), diverged)
         # The distance between two right paths says nothing, so it must not count as an error.
         return [single, replace(check.without_errors() if check.passed else check, optional=True)]
-
-    def _conclude(
-        self, variant: Variant, stepper: Stepper, path: list[Check], further: list[Check]
-    ) -> list[Check]:
-        further = [*further, *check_side_effects(stepper)]
-        if stepper.taken == step_count(self.call):
-            further += self._studies(stepper)
-        for check in further:
-            if abs((check.figures or {}).get("update_lost", WORST)) < policy.PLAINLY_WRONG:
-                path = [replace(each, optional=True) for each in path]  # This vouches instead.
-        return path + [replace(check, optional=True, independent=True) for check in further]
-
-    def _studies(self, stepper: Stepper) -> Iterator[Check]:
-        study, oracle, usage = self.scenario.study, self._oracle(), self._usage
-        if study == "rounding":
-            (got,), want = stepper.weights, self._reference.path[stepper.taken].weights
-            yield low_precision.check_rounding(stepper.setup, got, want, usage["random"])
-        if study == "conventions":
-            yield from check_conventions(stepper.setup)
-        if study == "descent" and stepper.has_modes:
-            yield from self._check_evaluation(stepper)
-        if self.routine.oracle_is_subject:
-            with uncompiled():
-                found = [invariants.check_descent(oracle, usage)] if study == "descent" else []
-                found += [invariants.check_rate(oracle, usage)] if study == "rate" else []
-                if self.scenario.groups:
-                    found.append(invariants.check_grouping(oracle, usage, self._reference.judge))
-            yield from found
-
-    def _check_evaluation(self, stepper: Stepper) -> Iterator[Check]:
-        """Judge the weights that `eval()` gives, and those that `train()` then brings back."""
-        training = self._reference
-        if not (training.stepper.has_modes and training.judge("", stepper.weights).passed):
-            return
-
-        def in_eval_mode(oracle: Stepper) -> dict[str, Tensor]:
-            oracle.set_mode("eval")
-            return weights_of(oracle)
-
-        start, stops = self.call.inputs["weights"], [stepper.taken]
-        with uncompiled():
-            evaluating = Reference(training.standard, start, stops, read=in_eval_mode)
-        for mode, reference in (("eval", evaluating), ("train", training)):
-            stepper.set_mode(mode)
-            yield reference.judge(f"weights after {mode}()", stepper.weights)
 
     def _standard(self) -> Standard:
         standard = super()._standard()

@@ -7,12 +7,13 @@ from dataclasses import replace
 from gradgauge.core.errors import describe
 from gradgauge.core.tensors import identical
 from gradgauge.numerics.checks import Check
-from gradgauge.subjects.optimizer.stepping import Setup, Stepper
+from gradgauge.subjects.optimizer.run import Run
+from gradgauge.subjects.optimizer.stepping import Stepper
 
 
-def check_conventions(setup: Setup) -> Iterator[Check]:
+def check_conventions(run: Run) -> Iterator[Check]:
     for name, convention in _CONVENTIONS.items():
-        stepper = Stepper(setup)
+        stepper = Stepper(run.stepper.setup)
         stepper.advance_to(2)
         try:
             lack = convention(stepper)

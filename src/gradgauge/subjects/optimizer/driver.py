@@ -12,17 +12,21 @@ from gradgauge.cases import Setting
 from gradgauge.core.tensors import all_finite
 from gradgauge.core.torch_internals import negate_all
 from gradgauge.declarations.routine import OptimizerRoutine
+from gradgauge.declarations.scenario import Usage
 from gradgauge.declarations.variant import Variant
+from gradgauge.numerics import policy
 from gradgauge.numerics.bounds import Bound
 from gradgauge.numerics.checks import Check, worst_of_each
 from gradgauge.numerics.formats import compute_dtype, precision
 from gradgauge.subjects.driver import Driver, Outputs, Prepared
 from gradgauge.subjects.optimizer import cycles
+from gradgauge.subjects.optimizer.checks import checks_of
 from gradgauge.subjects.optimizer.one_step import check_one_step
 from gradgauge.subjects.optimizer.reference import Reference, Standard, joined
 from gradgauge.subjects.optimizer.resuming import Resuming
+from gradgauge.subjects.optimizer.run import Run
 from gradgauge.subjects.optimizer.stepping import Setup, Stepper, step_count
-from gradgauge.subjects.optimizer.trajectory import FEW_RUNS, LONG_RUN, Drift, checkpoints
+from gradgauge.subjects.optimizer.trajectory import FEW_RUNS, Drift, checkpoints
 
 _STEPS_AFTER_RESUMING = 3
 _MEASURES_SHARPNESS = "ordinary"
@@ -33,7 +37,7 @@ class OptimizerDriver(Driver[OptimizerRoutine]):
 
     def __init__(self, routine: OptimizerRoutine, setting: Setting, seed: int) -> None:
         super().__init__(routine, setting, seed)
-        self.scenario = self.workload.scenario
+        self.scenario, self._usage = self.workload.scenario, Usage()
 
     def prepare(self, variant: Variant) -> Prepared:
         stepper = Stepper(setup := self._setup(variant))
@@ -89,11 +93,14 @@ class OptimizerDriver(Driver[OptimizerRoutine]):
         steps = step_count(self.call)
         return checkpoints(steps) if "history" in self.call.inputs else [steps]
 
+    def verdicts(self, variant: Variant, *, thorough: bool) -> list[Check]:
+        """The error of the variant in `bound_from` is part of the noise, and widens nothing."""
+        return self.check_thoroughly(variant) if thorough else self.check(variant)
+
     def check(self, variant: Variant) -> list[Check]:
-        quantity, weights = f"update over {step_count(self.call)} steps", self._setup(variant).run()
-        check = self._reference.judge(quantity, weights, **self._how(variant))
-        diverged = self._reference.diverges(check, last := step_count(self.call))
-        return self._along_the_path(variant, check, [last] * diverged)
+        last, weights = step_count(self.call), self._setup(variant).run()
+        check = self._reference.judge(f"update over {last} steps", weights, **self._how(variant))
+        return self._along_the_path(variant, check, [last] * self._reference.diverges(check, last))
 
     def check_thoroughly(self, variant: Variant) -> list[Check]:
         steps, stepper = step_count(self.call), Stepper(setup := self._setup(variant))
@@ -101,36 +108,34 @@ class OptimizerDriver(Driver[OptimizerRoutine]):
         reference, how = self._reference, self._how(variant)
         sharpness = variant.role == "subject" and self.workload.name == _MEASURES_SHARPNESS
         drift = Drift(reference, sharpness=sharpness, **how)
-        resuming, checks = Resuming(setup, after), list[Check]()
-        for step in range(1, steps + 1):
+        resuming, of_steps = Resuming(setup, after), list[Check]()
+        while stepper.taken < steps and not drift.broke_down:
             resuming.before_a_step(stepper)
-            if self.routine.shares_state and step in reference.path:
-                failed = {check.quantity for check in checks if not check.passed}
+            at_a_stop = stepper.taken + 1 in reference.path
+            if at_a_stop and self.routine.shares_state:
+                # The first step that fails is the one to report.
+                failed = {check.quantity for check in of_steps if not check.passed}
                 found = check_one_step(reference.standard, stepper, self.dtype, how["most_runs"])
-                checks += [check for check in found if check.quantity not in failed]
+                of_steps += [check for check in found if check.quantity not in failed]
             else:
-                stepper.step(watch=step in reference.path)
-            drift.observe(step, stepper.weights)
-            if drift.broke_down and not self.routine.bound_from:  # Nothing could excuse it.
-                break
-        else:
-            checks += resuming.verdict(stepper.weights)
+                stepper.step(watch=at_a_stop)
+            drift.observe(stepper.taken, stepper.weights)
+        others = [] if drift.broke_down else resuming.verdict(stepper.weights)
+        others += checks_of(Run(stepper, reference, self._usage))
         verdict = drift.verdict(self._baseline_drift, self.routine.drift_baseline)
         path = self._along_the_path(variant, verdict, drift.diverged)
-        further = [replace(check, optional=True) for check in worst_of_each(checks)]
-        return self._conclude(variant, stepper, path, further)
+        # Where updates are too small for the path to vouch, keeping most of them does.
+        lost = ((check.figures or {}).get("update_lost", 1) for check in others)
+        vouched = any(abs(share) < policy.PLAINLY_WRONG for share in lost)
+        return [
+            *(replace(check, optional=check.optional or vouched) for check in path),
+            *(replace(check, optional=True) for check in worst_of_each(of_steps)),
+            *(replace(check, optional=True, independent=True) for check in others),
+        ]
 
     def _along_the_path(self, variant: Variant, check: Check, diverged: list[int]) -> list[Check]:
         """Return the checks of the weights, given the stops at which the path says nothing."""
         return [check]
-
-    def _conclude(
-        self, variant: Variant, stepper: Stepper, path: list[Check], further: list[Check]
-    ) -> list[Check]:
-        if not self.routine.shares_state:
-            kept = Check.that("gradients", stepper.kept_gradients, "were changed by the step")
-            further.append(replace(kept, optional=True))
-        return path + further
 
     def may_lie_outside_the_domain(self, variant: Variant) -> bool:
         return self.workload.generated and not self.is_own_oracle(variant)
@@ -139,11 +144,12 @@ class OptimizerDriver(Driver[OptimizerRoutine]):
         self._setup(variant).run()
 
     def _how(self, variant: Variant) -> dict[str, Any]:
-        """Return the fields of `Result` that depend on the variant."""
+        """Return the arguments of `Reference.judge` that depend on the variant."""
         # Peers often break in a half type, and their failures do not fail the run.
         most_runs = math.inf if variant.role == "subject" else FEW_RUNS
         finite = self.is_own_oracle(variant) and not self.scenario.invented
-        return {"must_be_finite": finite, "most_runs": most_runs}
+        is_trusted = variant.name == self.routine.bound_from
+        return {"must_be_finite": finite, "most_runs": most_runs, "is_trusted": is_trusted}
 
     def _standard(self) -> Standard:
         routine, tolerance, trusted = self.routine, self.routine.tolerance, None
@@ -169,7 +175,11 @@ class OptimizerDriver(Driver[OptimizerRoutine]):
     @cached_property
     def _baseline_drift(self) -> dict[int, float]:
         """The drift of the variant that sets the limit for long runs, as far as it is finite."""
-        name, long, drift = self.routine.drift_baseline, step_count(self.call) >= LONG_RUN, {}
+        name, long, drift = (
+            self.routine.drift_baseline,
+            step_count(self.call) >= policy.LONG_RUN,
+            {},
+        )
         if name and long and (variant := self.routine.variant(name)).takes(self.options):
             with suppress(Exception):  # It has its own row to say why.
                 stepper = Stepper(self._setup(variant))

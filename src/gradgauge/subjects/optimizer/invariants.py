@@ -3,27 +3,24 @@
 These run the optimizer's own code in float64, where rounding does not get in the way.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from gradgauge.core.tensors import all_finite, identical
 from gradgauge.declarations.scenario import Usage
+from gradgauge.numerics import policy
 from gradgauge.numerics.checks import Check
+from gradgauge.subjects.optimizer.run import Run
 from gradgauge.subjects.optimizer.stepping import Setup, step_count
 
-# Fewer elements may rightly stay, as a scalar does whose gradient is centred.
-_FEWEST_THAT_MUST_MOVE = 16
-_LONGEST_WAIT = 20
-Grade = Callable[[str, list[Tensor]], Check]  # Against the weights of the unchanged setup.
 
-
-def check_descent(setup: Setup, usage: Usage) -> Check:
+def check_descent(run: Run) -> Check:
     """Opposite gradients must send each weight opposite ways, whatever else moves it."""
+    setup, is_random = run.oracle, run.usage.get("random")
     history = [each[:1].expand_as(each) for each in setup.call.inputs["history"]]
     if setup.scenario.gradients in ("closure", "graph"):  # Later steps may overshoot the bowl.
         history = [each[: setup.scenario.added_at + 1] for each in history]
@@ -31,14 +28,14 @@ def check_descent(setup: Setup, usage: Usage) -> Check:
     down, up = steady.run(), replace(steady, sign=-steady.sign).run()
     if not all_finite([down, up]):
         return Check.unchecked("descent", "the weights are not finite under a steady gradient")
-    short = step_count(steady.call) < _LONGEST_WAIT
+    short = step_count(steady.call) < policy.LONGEST_WAIT
     if short and identical(down, up):
         return Check.unchecked("descent", "it has not begun to move within this short run")
     for index, (a, b, grads) in enumerate(zip(down, up, history, strict=True)):
         slope = float(((a - b).flatten() * grads[0]).sum()) * setup.sign
         slope *= -1 if _maximizes(setup, index) else 1
-        if a.numel() >= _FEWEST_THAT_MUST_MOVE and slope >= 0:
-            if short and not slope and (usage["random"] or not _moves_alone(steady, index)):
+        if a.numel() >= policy.FEWEST_THAT_MUST_MOVE and slope >= 0:
+            if short and not slope and (is_random or not _moves_alone(steady, index)):
                 continue  # Some optimizers leave out a tensor now and then, or for its values.
             how = "moves uphill" if slope else "does not follow its gradient"
             return Check.that("descent", False, f"weights[{index}], {tuple(a.shape)}, {how}")
@@ -53,8 +50,9 @@ def _moves_alone(setup: Setup, index: int) -> bool:
     return not identical(alone.run(), replace(alone, sign=-alone.sign).run())
 
 
-def check_rate(setup: Setup, usage: Usage) -> Check:
-    """A scheduler changes `lr` in the groups."""
+def check_rate(run: Run) -> Check:
+    """A scheduler changes `lr` in the groups, and that must have an effect."""
+    setup, usage = run.oracle, run.usage
     ones, name = torch.ones(step_count(setup.call)), "learning rate"
     weights = (usual := _with_inputs(setup, lr_factors=ones)).run()
     if not identical(weights, _with_inputs(setup, lr_factors=1 / ones.cumsum(0)).run()):
@@ -67,10 +65,11 @@ def check_rate(setup: Setup, usage: Usage) -> Check:
     return Check.that(name, False, "has no effect when a scheduler changes it")
 
 
-def check_grouping(setup: Setup, usage: Usage, grade: Grade) -> Check:
+def check_grouping(run: Run) -> Check:
     """Each group must fare as under an optimizer of its own, or as in another order."""
-    coupled = _is_coupled(setup)
-    checks = [grade("grouping", each.run()) for each in _equivalents(setup, usage, coupled)]
+    coupled = _is_coupled(setup := run.oracle)
+    equivalents = _equivalents(setup, run.usage, coupled)
+    checks = [run.reference.judge("grouping", each.run()) for each in equivalents]
     best = min(checks, key=lambda check: check.bound_used).without_errors()
     if coupled and setup.scenario.added_at and not best.passed:
         return Check.unchecked("grouping", "its groups affect each other, so a late one may differ")

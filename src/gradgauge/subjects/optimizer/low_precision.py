@@ -4,15 +4,14 @@ import math
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from gradgauge.core.call import Call
 from gradgauge.core.tensors import all_finite, identical, l2
 from gradgauge.numerics import policy
-from gradgauge.numerics.arithmetic import uncompiled
-from gradgauge.numerics.chance import GlobalGenerator
 from gradgauge.numerics.checks import Check, Limit
 from gradgauge.numerics.judge import spreads_allowed
+from gradgauge.subjects.optimizer.chance import GlobalGenerator
+from gradgauge.subjects.optimizer.run import Run
 from gradgauge.subjects.optimizer.stepping import Setup, Stepper, step_count
 
 QUANTITY = "rounding"
@@ -21,15 +20,17 @@ _STEP = 2.0**-12
 
 
 def with_small_updates(oracle: Setup) -> Call:
-    """The call with a learning rate that makes them so."""
+    """Return the oracle's call with a learning rate that makes its updates that small."""
     (start,), (end,), steps = oracle.call.inputs["weights"], oracle.run(), step_count(oracle.call)
     size = float(((end - start) / start).abs().median()) / steps
     factor = min(_STEP / size, 100.0) if 0 < size < math.inf else 1.0
     return oracle.call.replacing(oracle.call.inputs | {"lr_factors": torch.full((steps,), factor)})
 
 
-def check_rounding(setup: Setup, got: Tensor, want: Tensor, random_anyway: bool) -> Check:
-    """Splits the error into parts along the update, away from zero and upwards, and the rest."""
+def check_rounding(run: Run) -> Check:
+    """Split the error into parts along the update, away from zero and upwards, and the rest."""
+    setup, (got,) = run.stepper.setup, run.stepper.weights
+    want = run.reference.path[run.stepper.taken].weights
     (start,), steps = setup.call.inputs["weights"], step_count(setup.call)
     last_place = (
         float(start.abs().double().log2().floor().exp2().mean()) * torch.finfo(got.dtype).eps
@@ -49,18 +50,13 @@ def check_rounding(setup: Setup, got: Tensor, want: Tensor, random_anyway: bool)
     # Rounding to nearest can be biased by the whole update that it loses. Truncation is biased by
     # half of the last place in each step.
     allowed = 1 + policy.BIAS_ROUNDINGS * last_place * steps / size
-    draws, stochastic = (False, False) if random_anyway else _randomness(setup)
+    draws, stochastic = (False, False) if run.usage.get("random") else _randomness(setup)
     allowed = policy.STOCHASTIC_DRIFT if stochastic else allowed
     tests = [(bias, allowed, f"{way} by {bias:.0%} of the update")]
     if stochastic:
         verb = "loses" if along < 0 else "adds"
-        tests.append(
-            (
-                abs(along),
-                policy.STOCHASTIC_LOSS,
-                f"so that it {verb} {abs(along):.0%} of the update",
-            )
-        )
+        words = f"so that it {verb} {abs(along):.0%} of the update"
+        tests.append((abs(along), policy.STOCHASTIC_LOSS, words))
     if draws:
         walk = policy.NORM_LIMIT * (math.sqrt(last_place / size) + 1)
         tests.append((rest / size, walk, "in each weight, as if every step drew the same numbers"))
@@ -77,7 +73,7 @@ def check_rounding(setup: Setup, got: Tensor, want: Tensor, random_anyway: bool)
 def _randomness(setup: Setup) -> tuple[bool, bool]:
     """Whether it draws random numbers, and whether another seed gives other weights."""
     steps = min(step_count(setup.call), 8)
-    with uncompiled(), GlobalGenerator() as mode:
+    with GlobalGenerator() as mode:
         scenarios = (replace(setup.scenario, seed=seed) for seed in (0, 1))
         runs = [Stepper(replace(setup, scenario=each)).advance_to(steps) for each in scenarios]
     return mode.draws, not identical(*runs)

@@ -46,7 +46,6 @@ def check_one_step(
     checks = [
         reference.judge("one step", stepper.weights, most_runs=most_runs),
         *_judge_state(reference, stepper, most_runs),
-        Check.that("gradients", stepper.kept_gradients, "were changed"),
     ]
     if (judge := standard.routine.judge) is not None:
         oracle, weights = reference.stepper, [weight.cpu() for weight in stepper.weights]

@@ -107,11 +107,13 @@ class Reference:
         stop: int | None = None,
         *,
         sharpness: bool = False,
+        is_trusted: bool = False,
         **how: Any,
     ) -> Check:
         """Hold weights to the oracle's at a stop, by default the last.
 
-        `how` has further fields of `Result`. The check's error is a share of the distance travelled.
+        `how` has further fields of `Result`. A NaN is only a warning where the trusted optimizer
+        has one too, unless these weights are its own.
         """
         at, got = self.path[stop := stop or max(self.path)], joined(weights)
         result = Result(
@@ -123,16 +125,14 @@ class Reference:
             travelled=at.travelled,
             **{"tolerance": self.standard.tolerance} | how,
         )
-        error = ratio(self.distance(got, stop), at.travelled or finite_l2(at.slack))
-
-        def described(check: Check) -> Check:
-            if isinstance(check, NotFinite):
-                check = replace(check, finite_part=described(check.finite_part))
-            elif check.error is not None:
-                check = replace(check, error=error)
-            return replace(self._located(check, result, at.oracle), quantity=quantity)
-
-        return described(at.oracle.judge(result, sharpness=sharpness))
+        check = at.oracle.judge(result, sharpness=sharpness)
+        if isinstance(check, NotFinite) and not is_trusted and self._trusted_breaks_by(stop):
+            other = f"the variant {self.standard.routine.bound_from!r} is not finite there either"
+            check = replace(check.finite_part, remark=f"{check.remark}, and {other}")
+        if check.error not in (None, WORST):  # It is reported as a share of the distance travelled.
+            size = at.travelled or finite_l2(at.slack)
+            check = replace(check, error=ratio(self.distance(got, stop), size))
+        return replace(self._located(check, result, at.oracle), quantity=quantity)
 
     def diverges(self, check: Check, stop: int) -> bool:
         """Whether the measured noise at this stop is so large that a pass there says nothing."""
@@ -142,6 +142,12 @@ class Reference:
         """Return how far joined weights are from the oracle's, where both are finite."""
         blocks = in_blocks(got, self.path[stop].weights)
         return math.hypot(*(finite_l2(mine - right) for mine, right in blocks))
+
+    def _trusted_breaks_by(self, stop: int) -> bool:
+        """Rounding decides the exact step and element, so any NaN or infinity counts."""
+        if (got := self._trusted(stop).get(WEIGHTS)) is None:
+            return False
+        return bool((self.path[stop].weights.to(got.dtype).isfinite() & ~got.isfinite()).any())
 
     def _located(self, check: Check, result: Result, oracle: Oracle) -> Check:
         """Say which parameter holds the worst element, and what kind of error that one has."""
@@ -208,14 +214,16 @@ class Reference:
         return [stepper.optimizer.state[p].get(key) if key else None for p in stepper.params]
 
     def _oracle_here(self) -> Oracle:
-        stop, (trusted, work) = self.stepper.taken, (self.standard.trusted, self.standard.work)
+        stop = self.stepper.taken
         exact = {name: x.double() for name, x in self._read(self.stepper).items()}
+        precisions = dict.fromkeys(exact, self.standard.work)
+        return Oracle(
+            exact, partial(self._noisy, stop), lambda: AsWritten(self._trusted(stop), precisions)
+        )
 
-        def as_written() -> AsWritten:
-            answers = self._answers("trusted", trusted, stop) if trusted else {}
-            return AsWritten(answers, dict.fromkeys(exact, work))
-
-        return Oracle(exact, partial(self._noisy, stop), as_written)
+    def _trusted(self, stop: int) -> Answers:
+        setup = self.standard.trusted
+        return self._answers("trusted", setup, stop) if setup else {}
 
     def _noisy(self, stop: int, errors: Rounding) -> Answers:
         setup = replace(self.standard.oracle, rounding=errors)

@@ -14,8 +14,8 @@ from gradgauge.core.errors import explain
 from gradgauge.core.tensors import identical
 from gradgauge.core.torch_internals import map_tensors
 from gradgauge.numerics.arithmetic import uncompiled
-from gradgauge.numerics.chance import GlobalGenerator
 from gradgauge.numerics.checks import WORST, Check
+from gradgauge.subjects.optimizer.chance import GlobalGenerator
 from gradgauge.subjects.optimizer.stepping import Setup, Stepper, step_count
 
 QUANTITY = "saving and resuming"

@@ -1,37 +1,34 @@
 """What an optimizer must leave alone, and what it owes a closure."""
 
-from collections.abc import Iterator
-
 from torch import Tensor
 
 from gradgauge.core.tensors import identical
-from gradgauge.declarations.scenario import ONE_BUFFER
 from gradgauge.numerics.checks import Check
-from gradgauge.subjects.optimizer.stepping import Stepper
+from gradgauge.subjects.optimizer.run import Run
 
 
-def check_side_effects(stepper: Stepper) -> Iterator[Check]:
-    """After a run whose steps were watched."""
-    scenario = stepper.scenario
-    if scenario.closure:
-        yield _check_closure(stepper)
-    elif scenario.gradients != "closure" and not scenario.overflows:
-        yield Check.that("gradients", stepper.kept_gradients, "were changed by the step")
-    pairs = zip(stepper.params, stepper.memory, strict=True)
+def check_gradients(run: Run) -> Check:
+    return Check.that("gradients", run.stepper.kept_gradients, "were changed by the step")
+
+
+def check_parameters(run: Run) -> Check:
+    pairs = zip(run.stepper.params, run.stepper.memory, strict=True)
     kept = all((a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device) for a, b in pairs)
-    yield Check.that("parameters", kept, "changed their shape, dtype or device")
-    if scenario.layout == ONE_BUFFER:
-        left = "were moved out of the buffer that they were views of, which is now stale"
-        yield Check.that("views", identical(stepper.weights, stepper.memory), left)
+    return Check.that("parameters", kept, "changed their shape, dtype or device")
 
 
-def _check_closure(stepper: Stepper) -> Check:
-    calls, returned = stepper.closure_calls, stepper.returned
+def check_views(run: Run) -> Check:
+    left = "were moved out of the buffer that they were views of, which is now stale"
+    return Check.that("views", identical(run.stepper.weights, run.stepper.memory), left)
+
+
+def check_closure(run: Run) -> Check:
+    calls, returned = run.stepper.closure_calls, run.stepper.returned
     if not calls:
         return Check.that("closure", False, "was never called")
     if not all(enabled for enabled, _ in calls):
         return Check.that("closure", False, "was called with gradients disabled")
-    if returned is None and stepper.scenario.gradients == "closure":
+    if returned is None and run.scenario.gradients == "closure":
         # As in SAM, its caller has had the loss from a first pass.
         return Check("closure", 0.0, remark="step does not return the closure's loss")
     number = isinstance(returned, int | float | Tensor)

@@ -55,7 +55,7 @@ class Stepper:
     def __init__(self, setup: Setup, weights: Sequence[Tensor] = (), taken: int = 0) -> None:
         """With `weights`, it is about to load the state of a run that has `taken` steps."""
         self.setup, self.scenario, self._inputs = setup, setup.scenario, setup.call.inputs
-        self.taken, self.kept_gradients = taken, True
+        self.taken, self.watched_gradients, self.kept_gradients = taken, False, True
         self.closure_calls: list[tuple[bool, Tensor]] = []  # The last step's grad modes and losses.
         self.returned: Any = None
         given = weights or self._inputs["weights"]
@@ -123,6 +123,7 @@ class Stepper:
             self.feed()
             given = self._held_gradients() if watch else None
             self._call_the_optimizer()
+            self.watched_gradients |= watch
             self.kept_gradients &= not watch or identical(given, self._held_gradients())
         self.taken += 1
 
