@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradgauge.core.tensors import finite_l2, in_blocks, ratio
+from gradgauge.core.tensors import all_finite, finite_l2, in_blocks, ratio
 from gradgauge.declarations.routine import OptimizerRoutine
 from gradgauge.numerics.bounds import NotFinite
 from gradgauge.numerics.checks import WORST, Check
@@ -31,6 +31,9 @@ from gradgauge.numerics.oracle import Answers, AsWritten, Oracle, Result
 from gradgauge.subjects.optimizer.stepping import Setup, Stepper
 
 WEIGHTS = "weights"
+# A noisy update of one tensor takes some milliseconds, so a long path gets fewer runs. It still
+# gets the first pair of those that look for jumps.
+_MOST_NOISY_UPDATES, _RUNS_TO_FIND_A_FLIP = 1300, 7
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,7 @@ class Reference:
         *,
         sharpness: bool = False,
         is_trusted: bool = False,
+        most_runs: float = math.inf,
         **how: Any,
     ) -> Check:
         """Hold weights to the oracle's at a stop, by default the last.
@@ -116,20 +120,26 @@ class Reference:
         has one too, unless these weights are its own.
         """
         at, got = self.path[stop := stop or max(self.path)], joined(weights)
+        steps = stop - self._first
+        affordable = max(_MOST_NOISY_UPDATES // (steps * len(weights)), _RUNS_TO_FIND_A_FLIP)
         result = Result(
             WEIGHTS,
             got,
             start=self.start,
-            roundings=stop - self._first,
+            roundings=steps,
             slack=at.slack,
             travelled=at.travelled,
+            most_runs=min(most_runs, affordable),
             **{"tolerance": self.standard.tolerance} | how,
         )
-        check = at.oracle.judge(result, sharpness=sharpness)
-        if isinstance(check, NotFinite) and not is_trusted and self._trusted_breaks_by(stop):
+        if not all_finite(got):  # No noise excuses that.
+            check = at.oracle.judge(replace(result, most_runs=0))
+            if isinstance(check, NotFinite) and (is_trusted or not self._trusted_breaks_by(stop)):
+                return replace(self._located(check, result, at.oracle), quantity=quantity)
+        if isinstance(check := at.oracle.judge(result, sharpness=sharpness), NotFinite):
             other = f"the variant {self.standard.routine.bound_from!r} is not finite there either"
             check = replace(check.finite_part, remark=f"{check.remark}, and {other}")
-        if check.error not in (None, WORST):  # It is reported as a share of the distance travelled.
+        if check.error is not None:  # It is reported as a share of the distance travelled.
             size = at.travelled or finite_l2(at.slack)
             check = replace(check, error=ratio(self.distance(got, stop), size))
         return replace(self._located(check, result, at.oracle), quantity=quantity)
@@ -241,15 +251,25 @@ class Reference:
         return seen.get(stop, {})
 
     def _run(self, setup: Setup) -> Iterator[tuple[int, Answers]]:
-        stepper, errors = self._begin(setup), setup.rounding
-        if errors and errors.source == "inputs" and errors.dtype != torch.float64:
-            _hold_options_in_float32(stepper.optimizer)
+        stepper, errors, gain = self._begin(setup), setup.rounding, 1.0
+        if errors and errors.source == "inputs":
+            # The step size is an input too. torch's `add_` rounds `alpha` to the weights' dtype.
+            gain = float(errors.perturb(torch.ones((), dtype=torch.float64)))
+            if errors.dtype != torch.float64:
+                _hold_options_in_float32(stepper.optimizer)
         for stop in self._stops:
             while stepper.taken < stop:
                 stepper.step()
                 if errors and not is_narrow(errors.dtype):
                     self._store(stepper)
-            yield stop, self._read(stepper)
+            yield (
+                stop,
+                {name: self._scaled(name, x, gain) for name, x in self._read(stepper).items()},
+            )
+
+    def _scaled(self, name: str, answer: Tensor, gain: float) -> Tensor:
+        update = answer.double() - self.start if name == WEIGHTS else answer
+        return answer if gain == 1 else answer + (gain - 1) * update
 
     def _store(self, stepper: Stepper) -> None:
         """Weights in a half type are rounded to it, even if all the work is done in float32."""
