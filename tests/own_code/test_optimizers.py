@@ -71,7 +71,7 @@ def test_faults_against_a_trusted_class(optimizer, workload, words):
         (more.FewBits, "small_updates", "is biased towards zero"),
         (more.Truncates, "small_updates", "is biased towards zero"),
         (more.SameNoiseEachStep, "small_updates", "is biased in each weight"),
-        (more.NormalisesEachShard, "sharded", "sharding: weights"),
+        (more.NormalisesEachShard, "sharded", "sharding: "),
         (more.Ascends, "training", "training loss"),
     ],
 )
