@@ -126,7 +126,10 @@ def test_a_small_vector_must_follow_its_gradient():
         def active(self, group):
             return [p for p in super().active(group) if p.dim() > 1]
 
-    assert "(16,), does not" in check_of(optimizer_routine(SkipsVectors), "convolutions", "descent").detail
+    assert (
+        "(16,), does not"
+        in check_of(optimizer_routine(SkipsVectors), "convolutions", "descent").detail
+    )
 
 
 def test_an_optimizer_may_not_wait_for_ever():
