@@ -131,6 +131,8 @@ class _Sums:
     error: float = 0.0  # This and the next two are sums of squares.
     signal: float = 0.0
     spread: float = 0.0
+    unscaled: float = 0.0  # Of the errors as they are.
+    loudest: float = 0.0  # The largest square of a spread.
     usual: _Peak = field(default_factory=_Peak)
     if_rounded_once: _Peak = field(default_factory=_Peak)
     needed_rounding: int = 0
@@ -169,6 +171,12 @@ class Assessment:
         sums, count, peak = self._sums, self._count, self._peak
         limit = norm_limit(self._independent_errors)
         norm, of_a_gain = (math.sqrt(each / count) for each in (sums.error, sums.signal))
+        if self._noisiest:  # The few elements with most of the noise are lost among the others.
+            loud = norm_limit(
+                min(max(1.0, ratio(sums.spread, sums.loudest)), self._independent_errors)
+            )
+            if (whole := math.sqrt(ratio(sums.unscaled, sums.spread))) / loud > norm / limit:
+                norm, limit = whole, loud
         allowed = "two roundings" if peak is sums.if_rounded_once else "what rounding can do"
         return {
             "norm": Outcome(norm, limit, of_a_gain, "the norm of the error, in units of the noise"),
@@ -281,6 +289,9 @@ class Assessment:
         sums.signal += _squares(block.signal / block.spread)
         sums.spread += _squares(block.spread)
         sums.usual.add(block, limits)
+        if self._noisiest:
+            sums.unscaled += _squares(block.error)
+            sums.loudest = max(sums.loudest, float(block.spread.max().square()))
         runs = [run[block.where] for run in self._runs]
         if len(runs) > 1:
             scaled = torch.stack(runs).div_(block.spread)
