@@ -59,6 +59,7 @@ _SCATTERS = re.compile(
 )
 _SUMS_SQUARES = re.compile(r"(_foreach_|linalg_vector_)?norm|var|std")
 _ADDITIONS = re.compile(r"_?(foreach_)?(add|sub)_?")
+_FLOAT16 = torch.finfo(torch.float16)
 _POOL = 1 << 17
 _SAMPLED_TERMS = 4096
 # A zero moves by this share of a usual rounding, which only decides the side of a kink.
@@ -181,7 +182,10 @@ class Rounding:
         dropped = 53 + round(math.log2(unit_roundoff(dtype))) or 1
         rounded = x * scale
         rounded.view(torch.int64).add_(1 << (dropped - 1)).bitwise_and_(-1 << dropped)
-        x.add_(rounded.div_(scale).sub_(x).nan_to_num_(0, 0, 0), alpha=self._gain(dtype))
+        error = rounded.div_(scale).sub_(x)
+        if dtype == torch.float16:
+            error = _error_if_subnormal(x, scale).where(x.abs() < _FLOAT16.tiny, error)
+        x.add_(error.nan_to_num_(0, 0, 0), alpha=self._gain(dtype))
 
     def _add_errors_of_sums(
         self, operation: Any, inputs: Any, run: Callable[..., Any], made: list[Tensor], first: int
@@ -223,6 +227,12 @@ class Rounding:
             return _pool()[start : start + count].view(like.shape)
         starts = [self._random.randrange(_POOL) for _ in range(count // _POOL + 1)]
         return torch.cat([_pool()[n : n + _POOL] for n in starts])[:count].view(like.shape)
+
+
+def _error_if_subnormal(x: Tensor, scale: float) -> Tensor:
+    """Return what float16's fixed spacing near zero does, short of a loss that is underflow."""
+    spacing, most = _FLOAT16.tiny * _FLOAT16.eps * scale, policy.SUBNORMAL_ERROR * x.abs()
+    return (x / spacing).round_().mul_(spacing).sub_(x).clamp_(-most, most)
 
 
 def _only_overwrites(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:

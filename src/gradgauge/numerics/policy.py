@@ -66,6 +66,9 @@ LONGEST_NARROW_SUM = 4
 # Where the trusted code takes care to widen its dtype, narrow intermediate results may cause only
 # this many times the error that the rounding of the inputs and of the result does.
 NARROW_INTERMEDIATES = 3
+# Float16 holds a number below 6e-5 with fewer digits. That counts as rounding up to this share,
+# which is half of its digits, and beyond that as underflow. An eps of 1e-6 is 1.3% off in it.
+SUBNORMAL_ERROR = 2**-5.5
 # Equal terms all round the same way, so the error of their sum grows in proportion to its length.
 # Kernels split a sum that is longer than this.
 LONGEST_RUNNING_SUM = 2**15
