@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -15,8 +16,6 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # A whole verification has these cases and many more, so it finds at least what they do.
 _CASES = ("captured", "ordinary", "many_rows")
 _SMALLEST, _LARGEST, _RESOLUTION = 1e-8, 1e3, 1.05
-
-Function = Callable[[Tensor, Tensor], Tensor]
 
 
 def _last(y: Tensor, count: int) -> Tensor:
@@ -41,14 +40,16 @@ def trusted(x: Tensor, weight: Tensor) -> Tensor:
     return _wide_norm(x, weight).to(x.dtype)
 
 
-def faulty(kind: str, size: float) -> Function:
+@dataclass
+class Faulty:
     """The fault comes in before the last rounding, and leaves the gradients alone."""
 
-    def norm(x: Tensor, weight: Tensor) -> Tensor:
-        y = _wide_norm(x, weight).double()
-        return (y + size * FAULTS[kind](y.detach(), x.dtype)).to(x.dtype)
+    kind: str
+    size: float = 0.0
 
-    return norm
+    def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
+        y = _wide_norm(x, weight).double()
+        return (y + self.size * FAULTS[self.kind](y.detach(), x.dtype)).to(x.dtype)
 
 
 def example(dtype: torch.dtype) -> list[Tensor]:
@@ -56,34 +57,20 @@ def example(dtype: torch.dtype) -> list[Tensor]:
     return [torch.randn(64, 1024).to(dtype), (torch.rand(1024) + 0.5).to(dtype)]
 
 
-def gradgauge_fails(subject: Function, inputs: list[Tensor]) -> bool:
-    routine = function_routine(subject, inputs, against=trusted)
-    return _raises(partial(assert_accurate, routine, workload=_CASES, skip="second derivative"))
-
-
-def assert_close_fails(subject: Function, inputs: list[Tensor]) -> bool:
-    return _raises(partial(torch.testing.assert_close, subject(*inputs), trusted(*inputs)))
-
-
-def _raises(test: Callable[[], object]) -> bool:
-    try:
-        test()
-    except AssertionError:
-        return True
-    return False
-
-
-def _smallest(
-    fails: Callable[[Function, list[Tensor]], bool], kind: str, dtype: torch.dtype
-) -> float:
-    passing, failing, inputs = _SMALLEST, _LARGEST, example(dtype)
+def _smallest(subject: Faulty, test: Callable[[], object]) -> float:
+    passing, failing = _SMALLEST, _LARGEST
     while failing / passing > _RESOLUTION:
-        size = math.sqrt(passing * failing)
-        if fails(faulty(kind, size), inputs):
-            failing = size
-        else:
-            passing = size
+        subject.size = math.sqrt(passing * failing)
+        try:
+            test()
+            passing = subject.size
+        except AssertionError:
+            failing = subject.size
     return failing
+
+
+def _assert_close(subject: Faulty, inputs: list[Tensor]) -> None:
+    torch.testing.assert_close(subject(*inputs), trusted(*inputs))
 
 
 def print_table() -> bool:
@@ -91,8 +78,10 @@ def print_table() -> bool:
     sharper = True
     for dtype in DTYPES:
         for kind in FAULTS:
-            theirs = _smallest(assert_close_fails, kind, dtype)
-            ours = _smallest(gradgauge_fails, kind, dtype)
+            subject, inputs = Faulty(kind), example(dtype)
+            routine = function_routine(subject, inputs, against=trusted, skip="second derivative")
+            theirs = _smallest(subject, partial(_assert_close, subject, inputs))
+            ours = _smallest(subject, partial(assert_accurate, routine, workload=_CASES))
             scale, unit = (1, " last places") if kind == "drift" else (100, "%")
             sizes = f"{scale * ours:.2g}{unit} | {scale * theirs:.2g}{unit}"
             print(f"| {name_of(dtype)} | {kind} | {sizes} | {theirs / ours:.2g}x |", flush=True)

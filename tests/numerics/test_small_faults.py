@@ -53,7 +53,7 @@ def test_the_faults_that_a_pass_names_do_fail(dtype):
     assert gain < (1e-5 if dtype == torch.float32 else 1e-2)
     for kind, size in (("gain", gain), ("gain", -gain), ("one element", element)):
         with pytest.raises(AssertionError, match="value: "):
-            verify(sharpness.faulty(kind, size), trusted, inputs)
+            verify(sharpness.Faulty(kind, size), trusted, inputs)
 
 
 def test_a_result_that_underflows_float16_is_named():
