@@ -1,4 +1,4 @@
-"""For notebooks and tests. These run in the calling process, so a crash is not contained."""
+"""The Python interface. It runs in the calling process, so a crash is not contained."""
 
 import os
 import warnings

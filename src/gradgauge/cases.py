@@ -1,4 +1,4 @@
-"""From declarations and filters to the cases to measure."""
+"""Selecting the cases to measure, from the declarations and the user's filters."""
 
 import os
 import re
@@ -26,7 +26,7 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Setting:
-    """All of a case but its variant."""
+    """Everything that identifies a case, apart from its variant."""
 
     routine: str
     workload: str
@@ -50,7 +50,10 @@ class Group:
 
 @dataclass(frozen=True)
 class Filters:
-    """Names may be shell patterns. Dtypes and threads replace the ones that are declared."""
+    """The user's choice of cases.
+
+    Names may be shell patterns. Dtypes and threads replace the ones that are declared.
+    """
 
     routines: Sequence[str] = ()
     variants: Sequence[str] = ()
@@ -81,7 +84,7 @@ def dtype_name(text: str) -> str:
 
 
 def select(declared: Mapping[str, Routine], filters: Filters) -> list[Group]:
-    """The groups that pass the filters. A filter that matches nothing is a UsageError."""
+    """Return the groups that pass the filters. A filter that matches nothing is a UsageError."""
     routines = [declared[name] for name in matching("routine", filters.routines, declared)]
     variants = matching("variant", filters.variants, (v.name for r in routines for v in r.variants))
     names = (workload.name for routine in routines for workload in _candidates(routine, filters))
@@ -101,7 +104,7 @@ def select(declared: Mapping[str, Routine], filters: Filters) -> list[Group]:
 
 
 def take_shard(items: list[Item], shard: str | None, *, may_be_empty: bool = False) -> list[Item]:
-    """The share "I/N" of the items. The N shares hold each item once."""
+    """Return the share "I/N" of the items. The N shares together hold each item once."""
     if shard is None:
         return items
     match = re.fullmatch(r"(\d+)/(\d+)", shard)
@@ -130,14 +133,14 @@ def thread_count(text: str) -> int:
 
 
 def usual_jobs(groups: Sequence[Group]) -> int:
-    """How many workers may check accuracy at once: one for each core, or one in all on a card."""
+    """Return how many workers may check accuracy at once: one a core, or one in all on a card."""
     if any(map(is_card, by_device(groups))):
         return 1
     return max(thread_count("all") // max((g.setting.threads for g in groups), default=1), 1)
 
 
 def declared_combinations(workload: Workload) -> list[tuple[str, str]]:
-    """The dtypes and threads that the workload finds worth their time."""
+    """Return the pairs of dtype and threads in which the workload is timed by default."""
     combinations = [(dtype, "1") for dtype in workload.dtypes]
     if workload.threaded:
         combinations.insert(1, (workload.dtypes[0], "all"))
@@ -192,7 +195,7 @@ def _combinations(workload: Workload, filters: Filters, device: str) -> list[tup
 
 
 def matching(kind: str, patterns: Sequence[str], names: Iterable[str]) -> list[str]:
-    """The names that fit any pattern, or all without one. An exact spelling goes first."""
+    """Return the names that fit any pattern, or all if there is none. An exact spelling wins."""
     known, found = list(dict.fromkeys(names)), set()
     for pattern in patterns:
         exact = [name for name in known if fnmatchcase(name, pattern)]
@@ -209,6 +212,9 @@ def _folded(name: str) -> str:
 
 
 def is_named(name: str, pattern: str, *, whole: bool) -> bool:
-    """For `--skip`. Unless `whole`, "second-derivative" also names "second derivative by x"."""
+    """Tell whether a pattern of `--skip` names this check or workload.
+
+    Unless `whole` is set, "second-derivative" also names "second derivative by x".
+    """
     name, pattern = (re.sub(r"[^\w*?]+|_", " ", text.lower()).strip() for text in (name, pattern))
     return fnmatchcase(name, pattern) or (not whole and fnmatchcase(name, f"{pattern} *"))

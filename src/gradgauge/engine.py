@@ -104,7 +104,7 @@ def evaluate(
 
 
 def open_driver(routine: Routine, setting: Setting, seed: int = 0) -> Driver[Routine]:
-    """Makes the setting's inputs."""
+    """Make the setting's inputs, and return the driver for this kind of routine."""
     if isinstance(routine, FunctionRoutine):
         return FunctionDriver(routine, setting, seed)
     if isinstance(routine, OptimizerRoutine):
@@ -142,7 +142,7 @@ def series_version(routine: Routine, workload: Workload, metric: str) -> str:
 
 
 class _Cases:
-    """A group's results in the making."""
+    """The results of a group's cases, while they are being measured."""
 
     def __init__(
         self, routine: Routine, group: Group, metrics: Collection[str], announce: Any
@@ -170,7 +170,7 @@ class _Cases:
         return {metric.name for metric in self.metrics if metric.phase == phase}
 
     def remaining(self) -> Iterator[tuple[Variant, Result]]:
-        """The variants that have not raised so far."""
+        """Yield the variants that have not raised so far, with their results."""
         for name, result in self.results.items():
             if result.measurable:
                 yield self._routine.variant(name), result
@@ -183,7 +183,7 @@ class _Cases:
 
     @contextmanager
     def guard(self, variant: str | None, stage: Stage | None = None) -> Iterator[None]:
-        """An exception in here ends this variant's case, or with None every case."""
+        """Let an exception in the block end this variant's case, or with None every case."""
         self._announce(variant)
         cause = ""
         try:
@@ -200,7 +200,10 @@ class _Cases:
             self._look_at(self._card, variant, cause)
 
     def _look_at(self, card: Accelerator, variant: str | None, cause: str) -> None:
-        """Also without an exception, since a card reports late and a check may expect one."""
+        """Ask the card whether it has failed.
+
+        It reports late, so this is needed without an exception.
+        """
         if fault := card.fault():
             raise DeviceLost(
                 f"{variant or 'the workload'} left {card.place} unusable: {cause or fault}"
@@ -214,7 +217,7 @@ class _Cases:
 def _measure_costs(
     cases: _Cases, driver: Driver[Routine], schedule: timing.Schedule | None
 ) -> None:
-    """The first call, memory and counts of each variant, and then the time of all in turns."""
+    """Measure each variant's first call, memory and counts, and then time all of them in turns."""
     device, timers = driver.device, {}
     counted = cases.wanted("first call") & {"operations", "host_syncs"}
 
@@ -268,7 +271,7 @@ def _measure_costs(
 
 
 def _consult_oracle(cases: _Cases, driver: Driver[Routine]) -> Exception | None:
-    """What it raised, if it did."""
+    """Compute the right answer, and return the exception if the oracle raised one."""
     if any(variant.role != "reference" for variant, _ in cases.remaining()):
         with cases.guard(None, "workload"):
             try:
@@ -308,7 +311,7 @@ def _check_accuracy(
 
 
 def _is_no_fault_of_the_case(error: BaseException) -> bool:
-    """A full disk, or a fault in gradgauge's own arithmetic. Either must end the command."""
+    """Tell whether the error is a full disk or gradgauge's own fault. Either ends the command."""
     modules = [str(f.f_globals.get("__name__")) for f, _ in traceback.walk_tb(error.__traceback__)]
     ours = all(
         module.startswith(("gradgauge.", "torch", "numpy", "contextlib")) for module in modules

@@ -32,7 +32,10 @@ _PATHS = ("suite", "inputs", "saved_case")
 
 @dataclass(frozen=True)
 class Source:
-    """The fields from `optimizer` to `skip` are the flags of those names, as typed."""
+    """The code to test.
+
+    The fields from `optimizer` to `skip` hold those flags as they were typed.
+    """
 
     suite: str = ""
     folders: Sequence[str] = ()  # Where the user's modules are.
@@ -64,12 +67,15 @@ class Source:
             raise UsageError("--inputs needs one --routine, or --optimizer or --function")
 
     def moved(self, to: Callable[[str], str]) -> "Source":
-        """With each of its paths changed."""
+        """Return a copy in which each path has been passed through `to`."""
         files = {name: to(path) for name in _PATHS if (path := getattr(self, name))}
         return replace(self, folders=list(map(to, self.folders)), **files)  # type: ignore[arg-type]
 
     def examine(self) -> Any:
-        """Tries the user's code, so call it in a worker."""
+        """Try the user's code to find out how to declare it.
+
+        This runs it, so call it in a worker.
+        """
         make_importable(tuple(map(Path, self.folders)))
         if self.optimizer:
             examine = examine_library if is_pattern(self.optimizer) else examine_optimizer
@@ -142,7 +148,7 @@ def _named(name: str, routines: list[Routine]) -> Routine:
 
 
 def _keywords(texts: Sequence[str]) -> dict[str, Any]:
-    """Values are Python literals, or else text."""
+    """Parse NAME=VALUE texts. A value is a Python literal, or else text."""
     arguments = {}
     for text in texts:
         name, equals, value = (part.strip() for part in text.partition("="))

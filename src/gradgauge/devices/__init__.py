@@ -25,19 +25,22 @@ KINDS: dict[str, type[Device]] = {
 
 @cache
 def open_device(name: str) -> Device:
-    """The device, ready for use in this process, or a UsageError with the cause and the remedy."""
+    """Return the device, ready for use in this process.
+
+    If it cannot be opened, a UsageError gives the cause and the remedy.
+    """
     return KINDS[kind_of(name)](name)
 
 
 def name_of(place: torch.device) -> str:
-    """What gradgauge calls the device that a tensor is on."""
+    """Return gradgauge's name for the device that a tensor is on."""
     if place.type == "npu" and "torch_npu" not in sys.modules:
         return "npu-standin"
     return f"{place.type}:{place.index}" if place.index else place.type
 
 
 def is_timed(name: str) -> bool:
-    """Whether a time on the device means anything."""
+    """Tell whether a time that is measured on the device means anything."""
     return KINDS[kind_of(name)].timed and not interprets_triton()
 
 

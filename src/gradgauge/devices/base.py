@@ -1,4 +1,4 @@
-"""What the harness asks of a device, as the CPU answers it and as an accelerator does."""
+"""The interface of a device, with its implementations for the CPU and for an accelerator."""
 
 import os
 import re
@@ -21,14 +21,14 @@ _FEWEST_BYTES_TO_EVICT = 256 << 20
 
 
 def kind_of(name: str) -> str:
-    """The name without its index."""
+    """Return a device's name without its index."""
     if not _NAME.fullmatch(name):
         raise unknown("device", name, _CHOICES)
     return name.partition(":")[0]
 
 
 def interprets_triton() -> bool:
-    """Triton's kernels then run in NumPy, at a speed that says nothing of any device."""
+    """Tell whether Triton's kernels run in NumPy, at a speed that says nothing of any device."""
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
@@ -37,7 +37,7 @@ def absent(name: str, reason: str) -> UsageError:
 
 
 class Device:
-    """The CPU."""
+    """The CPU, and the base class of every other device."""
 
     timed: ClassVar[bool] = True
     counts_memory: ClassVar[bool] = True
@@ -50,24 +50,24 @@ class Device:
         self.place = name
 
     def description(self) -> dict[str, Any]:
-        """Its `model`, and the `versions` and `switches` that change its results."""
+        """Return its `model`, and the `versions` and `switches` that change its results."""
         return {}
 
     def switches(self) -> dict[str, Any]:
-        """The settings that change its results, as they are in this process now."""
+        """Return the settings that change its results, as they are in this process now."""
         return {}
 
     def reduced_precision(self, kind: str) -> str:
-        """The format, such as "TF32", to which a switch lets "matmul" or "conv" round float32."""
+        """Name the format, such as "TF32", to which "matmul" or "conv" may now round float32."""
         settings = getattr(torch.backends.mkldnn, kind, None)
         return "bfloat16" * (getattr(settings, "fp32_precision", "") == "bf16")
 
     def fault(self) -> str:
-        """Why it no longer works in this process, or nothing."""
+        """Say why the device no longer works in this process, or return an empty string."""
         return ""
 
     def random_state(self) -> list[Tensor]:
-        """Of the global generators that a call on it may draw from."""
+        """Return the states of the global generators that a call on this device may draw from."""
         return [torch.get_rng_state()]
 
     def set_random_state(self, state: list[Tensor]) -> None:
@@ -75,7 +75,7 @@ class Device:
 
     @contextmanager
     def in_use(self, *, deterministic: bool) -> Iterator[None]:
-        """Surrounds a group of cases. With `deterministic`, the same call gives the same bits."""
+        """Set the device up for a group of cases. With `deterministic`, a call repeats its bits."""
         yield
 
     def require_dtype(self, dtype: torch.dtype) -> None:
@@ -93,11 +93,11 @@ class Device:
 
     @contextmanager
     def watching_fallbacks(self) -> Iterator[set[str]]:
-        """By its end, the set holds the operations in it that ran, or would run, on the CPU."""
+        """Collect the names of the block's operations that ran, or would run, on the CPU."""
         yield set()
 
     def run_operation(self, operation: Any, run: Callable[[], Any]) -> Any:
-        """Each operation of a traced call passes through here."""
+        """Run one operation of a traced call. A device overrides this to watch its operations."""
         return run()
 
 
@@ -177,7 +177,7 @@ class Accelerator(Device):
         return int(getattr(describe_card(self.index), "L2_cache_size", 0) or _USUAL_CACHE_BYTES)
 
     def cold_clock(self) -> Callable[[Callable[[], object]], float]:
-        """It gives the seconds between two events around a run that finds the cache cold."""
+        """Return a function that times a run by two device events, after emptying the cache."""
         size = max(2 * self.cache_bytes, _FEWEST_BYTES_TO_EVICT)
         evictor = torch.empty(size // 4, dtype=torch.int32, device=self.place)
 
@@ -193,7 +193,7 @@ class Accelerator(Device):
         return seconds
 
     def allocated(self, run: Callable[[], object]) -> tuple[int, int]:
-        """The bytes that a run has added at its peak, and at its end."""
+        """Return the bytes that a run has added at its peak, and at its end."""
         self.synchronize()
         self.backend.reset_peak_memory_stats(self.index)
         before = self._bytes("current")

@@ -39,6 +39,6 @@ class Cuda(Accelerator):
 
 
 def _uses_tf32(settings: Any) -> bool:
-    """torch 2.9 brought `fp32_precision`. Once that is set, reading `allow_tf32` raises."""
+    """Tell whether TF32 is on. Once torch 2.9's `fp32_precision` is set, `allow_tf32` raises."""
     precision = getattr(settings, "fp32_precision", None)
     return bool(settings.allow_tf32 if precision is None else precision == "tf32")

@@ -17,7 +17,7 @@ class KernelTable:
         self._families = frozenset(map(_family, self._names))
 
     def lacks(self, called: str, reached: list[str]) -> set[str]:
-        """What is missing for the operation `called`, which torch broke down into `reached`."""
+        """Return the kernels that are missing for `called`, which torch broke into `reached`."""
         if called in self._names:
             return set()
         if called.startswith("_foreach_"):  # torch would loop over the tensors instead.

@@ -127,7 +127,7 @@ def _import_torch_npu(name: str) -> Any:
 
 @contextmanager
 def _captured_stderr() -> Iterator[list[str]]:
-    """At the level of the file descriptor, because the announcements come from C++."""
+    """Capture stderr at its file descriptor, because torch-npu's announcements come from C++."""
     lines: list[str] = []
     sys.stderr.flush()
     original = os.dup(2)

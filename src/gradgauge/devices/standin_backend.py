@@ -66,14 +66,14 @@ def install() -> None:
 
 
 def is_structured(name: str) -> bool:
-    """Whether torch makes the operation from its form with out=, for a back end that has that."""
+    """Tell whether torch derives the operation from its `out=` form, if a back end has that."""
     keys = ("CPU", "CompositeExplicitAutogradNonFunctional")
     return all(torch_internals.has_kernel(name, key) for key in keys)
 
 
 @contextmanager
 def recording() -> Iterator[list[str]]:
-    """The names of the kernels that run meanwhile."""
+    """Collect the names of the kernels that run in the block."""
     _recordings.append([])
     try:
         yield _recordings[-1]
@@ -100,7 +100,7 @@ def _module() -> ModuleType:
 
 
 def _spare_the_missing_allocator() -> None:
-    """deepcopy would allocate a raw storage and crash, and repr would cast to float64."""
+    """Patch deepcopy and repr. One would allocate a raw storage, and the other cast to float64."""
     clone: Any = torch.UntypedStorage.clone
     show: Any = Tensor.__repr__
 
@@ -181,7 +181,7 @@ def _is_ours(tensor: Tensor) -> bool:
 
 
 def _on_host(tensor: Tensor) -> Tensor:
-    """A CPU tensor over the same bytes."""
+    """Return a CPU tensor over the same bytes."""
     storage: Any = tensor.untyped_storage()
     twin = torch.empty(0, dtype=tensor.dtype, device="cpu")
     return twin.set_(storage.host, tensor.storage_offset(), tensor.shape, tensor.stride())

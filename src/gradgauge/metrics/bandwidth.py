@@ -8,7 +8,7 @@ from gradgauge.subjects.driver import Prepared
 
 
 def smallest_input(device: Device) -> int:
-    """Fewer bytes stay in the cache, where this limit does not apply."""
+    """Return the fewest bytes to which the limit applies. Smaller inputs stay in the cache."""
     return max(10_000_000, device.cache_bytes)
 
 
@@ -17,7 +17,7 @@ def streamed_bytes(device: Device) -> int:
 
 
 def stream_timer(device: Device) -> Timer:
-    """`a += b`, which reads two arrays and writes one."""
+    """Return a timer of `a += b`, which reads two large arrays and writes one."""
     a, b = torch.ones(2, _array_bytes(device) // 4, dtype=torch.float32, device=device.place)
     return Timer(Prepared(lambda: a.add_(b)), device)
 

@@ -191,7 +191,7 @@ _BY_UNIT = {
 
 
 def in_unit(value: float, unit: str) -> str:
-    """Also for other projects' figures, which have a unit but are no metric of ours."""
+    """Format a value in its unit. The figure may be another project's, and no metric of ours."""
     return _BY_UNIT.get(unit, "{:.4g}".format)(value) if value else "0"
 
 

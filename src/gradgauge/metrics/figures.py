@@ -1,4 +1,4 @@
-"""Numbers as people read them."""
+"""Formatting numbers for people to read."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Tensor bytes: exact and repeatable, unlike the size of a process."""
+"""Measuring memory as tensor bytes, which are exact and repeatable, unlike a process's size."""
 
 import ctypes
 import gc
@@ -26,7 +26,7 @@ _FILLING_SECONDS, _FILLINGS = 1.0, 60
 
 
 def true_peak(call: Prepared, device: Device) -> int:
-    """Over each kind of run, since an optimizer may do its heavy work in one step of a hundred."""
+    """Return the highest peak of any kind of run. An optimizer may do its heavy work rarely."""
     peak = 0
     for novel in call.novel():
         call.refresh()
@@ -38,12 +38,12 @@ def true_peak(call: Prepared, device: Device) -> int:
 
 
 def peak_bytes(run: Callable[[], object], device: Device) -> int:
-    """The most that one run holds at once, its result included. It must have run before."""
+    """Return the most bytes that a run holds at once, with its result. It must have run before."""
     return _allocated(run, device)[0]
 
 
 def held_bytes(run: Callable[[], object], device: Device) -> int:
-    """What a run leaves allocated once its result is gone."""
+    """Return the bytes that a run leaves allocated once its result is gone."""
 
     def run_and_collect() -> None:
         run()
@@ -54,7 +54,7 @@ def held_bytes(run: Callable[[], object], device: Device) -> int:
 
 
 def growth(call: Prepared, device: Device) -> float:
-    """The bytes that each call adds for good, in tensors or in Python's own memory."""
+    """Return the bytes that each call adds for good, in tensors or in Python's own memory."""
 
     def repeat(calls: int) -> None:
         call.refresh()
@@ -90,7 +90,7 @@ def _python_bytes(run: Callable[[], object]) -> int:
 
 
 def _allocated(run: Callable[[], object], device: Device) -> tuple[int, int]:
-    """The bytes that a run holds at its peak, and at its end."""
+    """Return the bytes that a run holds at its peak, and at its end."""
     if isinstance(device, Accelerator):
         return device.allocated(run)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or every profile prints two lines.
@@ -109,7 +109,7 @@ def _allocated(run: Callable[[], object], device: Device) -> tuple[int, int]:
 
 
 def state_bytes(holder: object, others: object = ()) -> int:
-    """The storage that `holder` keeps alive, wherever it hides it, apart from that of `others`."""
+    """Return the bytes of storage that `holder` keeps alive in any way, and `others` do not."""
     own, theirs = (
         {
             x.untyped_storage().data_ptr(): x.untyped_storage().nbytes()

@@ -57,7 +57,7 @@ QUICK, FULL, PAIRED = Budget(0.25), Budget(1.0), Budget(1.0, fewest=15, most=100
 
 @dataclass
 class Timer:
-    """Takes samples of a call that has run before: seconds for each run."""
+    """Samples the seconds that one run of a call takes. The call must have run before."""
 
     call: Prepared
     device: Device
@@ -78,7 +78,7 @@ class Timer:
         self.rough_seconds = max(seconds, 1e-9)
 
     def settle(self) -> None:
-        """What comes before each sample, outside the clock."""
+        """Do what must come before each sample, outside the clock."""
         self.call.refresh()
         if self.rough_seconds < _WARM_UP_BELOW_SECONDS:
             self.call.run()
@@ -92,7 +92,10 @@ class Timer:
         return self.samples[-1]
 
     def mean(self) -> float:
-        """Over whole periods of consecutive runs, if some runs do more than the others."""
+        """Return the mean time.
+
+        If some runs do more than others, it is taken over whole periods.
+        """
         if (period := self.call.period()) == 1:
             return statistics.fmean(self.samples)
         seconds: list[float] = []
@@ -102,7 +105,7 @@ class Timer:
         return statistics.fmean(seconds)
 
     def cold_samples(self) -> list[float]:
-        """By a card's own clock, each of one run that finds the card's cache cold."""
+        """Time single runs by the card's own clock, emptying its cache before each."""
         assert isinstance(self.device, Accelerator)
         clock, seconds = self.device.cold_clock(), []
         for _ in range(max(len(self.samples), Budget.fewest)):
@@ -116,7 +119,7 @@ class Timer:
 
 
 def time_once(call: Prepared, device: Device, calls: int = 1) -> float:
-    """Seconds for each of `calls` runs, with the device idle before and after."""
+    """Return the seconds that one of `calls` runs takes, with the device idle before and after."""
     run, collecting = call.run, gc.isenabled()
     gc.disable()
     try:
@@ -132,7 +135,7 @@ def time_once(call: Prepared, device: Device, calls: int = 1) -> float:
 
 
 def median_interval(samples: list[float]) -> tuple[float, float, float]:
-    """The median, and the samples that enclose it with 95% confidence."""
+    """Return the median, and the two samples that enclose it with 95% confidence."""
     ordered = sorted(samples)
     ways = itertools.accumulate(math.comb(len(ordered), n) for n in range(len(ordered)))
     outside = max(sum(each / 2 ** len(ordered) < 0.025 for each in ways) - 1, 0)
@@ -140,6 +143,6 @@ def median_interval(samples: list[float]) -> tuple[float, float, float]:
 
 
 def paired_ratios(samples: list[float], baseline: list[float]) -> list[float]:
-    """From the quietest third of the rounds. Other processes only ever add time."""
+    """Return the ratios of the quietest third of the rounds. Other processes only ever add time."""
     rounds = sorted(zip(samples, baseline, strict=False), key=math.prod)
     return [mine / theirs for mine, theirs in rounds[: max(len(rounds) // 3, Budget.fewest)]]

@@ -1,4 +1,4 @@
-"""What a call asks of an accelerator: operations, and waits for their results."""
+"""Counting what a call asks of an accelerator: operations, and waits for their results."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -98,7 +98,7 @@ def in_float64(
 
 
 class Jitter(TorchDispatchMode):
-    """A noisy run for code that refuses float64. Each result stays in its dtype, but is moved."""
+    """Moves each operation's result by a rounding, for code that cannot run in float64."""
 
     def __init__(self, rounding: Rounding) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -157,7 +157,7 @@ def _worked_in(dtype: torch.dtype) -> torch.dtype:
 
 
 def _run_in(dtype: torch.dtype, func: Any, args: Any, kwargs: Any, redispatch: bool = False) -> Any:
-    """Runs the operation in `dtype`, and gives its results in float64."""
+    """Run the operation in `dtype`, and return its results in float64."""
     copies: dict[int, Tensor] = {}
 
     def cast(value: Any) -> Any:

@@ -43,7 +43,7 @@ class Bound:
             raise ValueError("a bound limits either the norm or each element, not both")
 
     def share(self, dtype: torch.dtype) -> float:
-        """The share of the norm that is allowed in this dtype."""
+        """Return the share of the norm that the error may have in this dtype."""
         return max(self.norm * precision(dtype), self.unit_roundoffs * unit_roundoff(dtype))
 
 
@@ -52,14 +52,20 @@ def by_norm(share: float, size: float, of: str = "the right answer's L2 norm") -
 
 
 def largest(checks: Iterable[Check]) -> Check:
-    """One error under several limits. The largest decides, unless a tighter one can vouch."""
+    """Choose among checks of one error under several limits.
+
+    The widest limit decides, unless it is too wide to tell anything and a tighter one is met too.
+    """
     ranked = sorted(checks, key=lambda check: check.bound_used)
     return next((check for check in ranked if check.status == "ok"), ranked[0])
 
 
 @dataclass(frozen=True, kw_only=True)
 class NotFinite(Check):
-    """A failure on NaN or infinity, which a baseline that does the same can excuse."""
+    """A failure on NaN or infinity.
+
+    It is excused if the baseline is not finite at the same places.
+    """
 
     finite_part: Check
     places: Mapping[object, Tensor]  # Masks of the elements at fault.
@@ -72,7 +78,10 @@ class NotFinite(Check):
 
 
 def relative_to_baseline(check: Check, baseline: Check, name: str, *, excuse: bool) -> Check:
-    """Also allow a few times the error of the variant `name`, and with `excuse` its NaNs."""
+    """Widen the check's limit to a few times the error of the variant `name`.
+
+    With `excuse`, the check may also be NaN or infinite wherever that variant is.
+    """
     if isinstance(baseline, NotFinite):
         if excuse and isinstance(check, NotFinite) and check.is_within(baseline):
             remark = f"{check.remark}, and the variant {name!r} is not finite there either"

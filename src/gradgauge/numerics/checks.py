@@ -106,26 +106,29 @@ class Check:
 
     @classmethod
     def that(cls, quantity: str, holds: bool, otherwise: str) -> "Check":
-        """A check without degrees. If it does not hold, `otherwise` says what is wrong."""
+        """Make a check that either holds or does not. `otherwise` says what is wrong if not."""
         return cls(quantity, 0.0) if holds else cls(quantity, WORST, otherwise)
 
     @classmethod
     def unchecked(cls, quantity: str, reason: str) -> "Check":
-        """Records that the quantity could not be compared, and why."""
+        """Make a check which records that the quantity could not be compared, and why."""
         return cls(quantity, 0.0, skipped=reason)
 
     def without_errors(self) -> "Check":
-        """The verdict alone, for a comparison that should not count as the case's `error`."""
+        """Return a copy without its figures, which then do not count in the case's `error`."""
         return replace(self, error=None, noise_floor=0, largest_error=None, ulps=None, msprobe=None)
 
     @property
     def status(self) -> Literal["ok", "failed", "unchecked"]:
-        """`unchecked` if nothing was compared, or if a plainly wrong answer would pass too."""
+        """The verdict.
+
+        It is `unchecked` if nothing was compared, or a wrong answer would pass too.
+        """
         return "failed" if not self.passed else "unchecked" if self.why_unchecked else "ok"
 
     @property
     def why_unchecked(self) -> str:
-        """Empty if the check can tell a right answer from a wrong one."""
+        """The reason why the check cannot tell right from wrong, or an empty string if it can."""
         wide = self.wrong_answer_used is not None and self.wrong_answer_used <= 1
         return self.skipped or TOO_WIDE * wide
 
@@ -136,7 +139,7 @@ class Check:
 
     @property
     def gross(self) -> bool:
-        """Not inexact but wrong: far beyond the bound, and if measured, off by half or more."""
+        """Whether the result is wrong outright: far beyond its limit, and off by half or more."""
         return self.bound_used >= 1e3 and (
             self.error is None or self.error >= 0.5 or self.bound_used == WORST
         )
@@ -154,7 +157,11 @@ def capped(value: float) -> float:
 
 
 def worst(checks: Iterable[Check]) -> Check:
-    """Among checks of one quantity: a failure, else one that vouches, nearest to its limit."""
+    """Return the check that stands for several checks of one quantity.
+
+    A failure comes first, then a pass, then an unchecked one. Among equals it is the nearest to its
+    limit.
+    """
     ranks = {"unchecked": 0, "ok": 1, "failed": 2}
     return max(checks, key=lambda check: (ranks[check.status], check.bound_used, check.error or 0))
 

@@ -1,4 +1,4 @@
-"""Comparing tensors with the oracle's."""
+"""Holding tensors to a declared bound, and computing the figures of their error."""
 
 import math
 from collections.abc import Iterable
@@ -106,7 +106,7 @@ def compare(
 
 
 class Errors:
-    """Sums over the blocks of a result, and over those of a plainly wrong one."""
+    """Accumulates a result's errors block by block, and those that a wrong result would have."""
 
     def __init__(self, *, elementwise: bool, must_be_finite: bool) -> None:
         self._elementwise, self._must_be_finite = elementwise, must_be_finite
@@ -167,7 +167,7 @@ class Errors:
         self._ulps = max(self._ulps, float(ulps.max()))
 
     def _set_aside(self, block: Piece, row: int) -> Tensor:
-        """Notes the faults among the elements that are not finite on both sides."""
+        """Return a mask of the elements that are not finite, and note which of them are faults."""
         got, want = block.got.double(), block.want
         left_out = ~(got.isfinite() & want.isfinite())
         # A right value beyond the dtype's range rounds to infinity.

@@ -12,7 +12,7 @@ from gradgauge.numerics.checks import Check, Limit
 
 
 def grade_draws(draws: Tensor, probabilities: Tensor) -> list[Check]:
-    """`draws` is (row, draw) and `probabilities` is (row, class)."""
+    """Test draws of shape (row, draw) against probabilities of shape (row, class)."""
     classes = probabilities.shape[1]
     drawable = ~probabilities.isnan().any(1)
     valid = (draws >= 0) & (draws < classes)
@@ -39,7 +39,7 @@ def grade_draws(draws: Tensor, probabilities: Tensor) -> list[Check]:
 
 
 def _uniformity(quantity: str, draws: Tensor, probabilities: Tensor) -> Check:
-    """A Kolmogorov-Smirnov test of each draw's random place in its class's stretch of the CDF."""
+    """Run a Kolmogorov-Smirnov test on the draws, each spread over its class's part of the CDF."""
     # Not from torch's generator, where it might repeat the sampler's own numbers.
     jitter = torch.from_numpy(np.random.RandomState(20_180_223).random_sample(draws.shape))
     places = probabilities.cumsum(1).gather(1, draws) - jitter * probabilities.gather(1, draws)
@@ -62,7 +62,7 @@ def _uniformity(quantity: str, draws: Tensor, probabilities: Tensor) -> Check:
 
 
 def _class_counts(draws: Tensor, probabilities: Tensor) -> Check:
-    """Each class's count against a binomial, which is conservative where the rows differ."""
+    """Run a binomial test on each class's count. It is conservative where the rows differ."""
     total, shares = draws.numel(), probabilities.mean(0).clamp_max(1).numpy()
     counts = draws.flatten().bincount(minlength=len(shares)).numpy()
     tails = np.minimum(

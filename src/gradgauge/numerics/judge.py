@@ -239,7 +239,10 @@ class Assessment:
 
     @property
     def _independent_errors(self) -> float:
-        """Two noisy runs point the same way more often, the fewer independent errors they have."""
+        """Estimate how many of the result's errors are independent.
+
+        The fewer there are, the more often two noisy runs point the same way.
+        """
         products, runs = self._sums.products, len(self._runs)
         if runs < 2:
             return self._count

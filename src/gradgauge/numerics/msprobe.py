@@ -37,7 +37,10 @@ class ErrorSums:
     small_and_off: int = 0
 
     def add(self, distance: Tensor, magnitude: Tensor, dtype: torch.dtype, left_out: int) -> None:
-        """The `left_out` elements, which are not finite, have distance and magnitude 0."""
+        """Add a block.
+
+        Its `left_out` elements are not finite, and have distance and magnitude 0.
+        """
         size, tolerance = _SMALL.get(dtype, _USUAL_SMALL)
         if count := int((small := magnitude <= size).count_nonzero()):
             self.small += count - left_out
@@ -58,7 +61,10 @@ class ErrorSums:
 
 
 def figures_of(got: Tensor, want: Tensor) -> Sequence[float]:
-    """Elements at which the oracle is not finite are left out. Any other NaN is the worst error."""
+    """Return the four figures from which msprobe's grade is made.
+
+    Elements at which the oracle is not finite are left out. Any other NaN is the worst error.
+    """
     sums = ErrorSums()
     for mine, right in in_blocks(got.flatten(), want.flatten()):
         left_out = ~right.to(got.dtype).isfinite()
@@ -68,7 +74,7 @@ def figures_of(got: Tensor, want: Tensor) -> Sequence[float]:
 
 
 def msprobe_grade(tested: Figures, benchmark: Figures, dtype: str) -> str:
-    """The strictest level that every quantity meets. It is empty if none can be graded."""
+    """Return the strictest level that every quantity meets, or "" if none can be graded."""
     # Release 0.1.0 stored three figures, which included the small values.
     shared = [name for name in tested if len(tested[name]) == len(benchmark.get(name, ()))]
     if dtype not in _FLOORS or not shared:

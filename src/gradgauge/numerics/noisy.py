@@ -190,7 +190,7 @@ class Rounding:
     def _add_errors_of_sums(
         self, operation: Any, inputs: Any, run: Callable[..., Any], made: list[Tensor], first: int
     ) -> None:
-        """The results before the `first` have come from a formula, which has added them."""
+        """Add the accumulator's errors to the results from `first` on. The others have theirs."""
         given, made = sorted(_floats(inputs), key=Tensor.numel)[-2:], made[first:]
         if not (given and made):
             return
@@ -236,7 +236,10 @@ def _error_if_subnormal(x: Tensor, scale: float) -> Tensor:
 
 
 def _only_overwrites(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """`x[mask] = 0.5` rounds nothing, and the code may later compare `x` with that value."""
+    """Tell whether the call only assigns values, as `x[mask] = 0.5` does.
+
+    That rounds nothing, and the code may later compare `x` with the value.
+    """
     accumulates = kwargs.get("accumulate", any(x is True for x in args[3:4]))
     return "index_put" in operation.__name__ and not accumulates
 
@@ -277,7 +280,7 @@ def _formula(operation: Any) -> Callable[..., Any] | None:
 
 @cache
 def _pool() -> Tensor:
-    """Drawing new numbers for each operation would take most of a run's time."""
+    """Return a fixed stock of errors. Drawing new ones would take most of a run's time."""
     generator = torch.Generator().manual_seed(0)
     numbers = torch.rand(2 * _POOL, generator=generator, dtype=torch.float64).sub_(0.5)
     numbers.add_(numbers.sign(), alpha=0.5)

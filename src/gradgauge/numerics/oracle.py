@@ -239,7 +239,7 @@ class Oracle:
         return False
 
     def _judge_integers(self, result: Result, got: Tensor, exact: Tensor) -> Check:
-        """Where inputs tie or nearly do, rounding decides which index is chosen."""
+        """Hold integers to the oracle's, except for as many as ties or rounding can change."""
         if identical(got, exact):
             return grade_exactly(result.quantity, got, exact)
         dtype = self._as_written.precisions.get(result.quantity, torch.float32)
@@ -258,7 +258,7 @@ class Oracle:
     def _judge_by_tolerance(
         self, result: Result, got: Tensor, exact: Tensor, start: Tensor | None
     ) -> Check:
-        """The user's tolerance replaces the three tests. Only noise that is larger adds to it."""
+        """Hold the error's norm to the user's tolerance, or to the noise if that is larger."""
         assert result.tolerance is not None
         share = Bound(norm=result.tolerance, unit_roundoffs=policy.NORM_LIMIT).share(got.dtype)
         exact, zero = exact.detach().double(), torch.zeros((), dtype=torch.float64)

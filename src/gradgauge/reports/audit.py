@@ -17,7 +17,7 @@ _MOST_RANKED, _MOST_FINDINGS = 10, 10
 
 
 def doubt(facts: Mapping[str, Any], *, of_a_script: bool) -> str:
-    """Why an audit without a failure is still no pass."""
+    """Say why an audit without a failure is still no pass, or return an empty string."""
     if not facts.get("checked"):
         late = 0 < facts.get("taken", 0) < facts.get("first", 1)
         return "nothing was audited" + f": the last step was step {facts.get('taken')}" * bool(late)
@@ -38,7 +38,7 @@ def headline(facts: Mapping[str, Any]) -> str:
 
 
 def ranking(cases: pd.DataFrame) -> pd.DataFrame:
-    """The worst call of each operation in each phase and dtype. The failures come first."""
+    """Return the worst call of each operation in each phase and dtype, with the failures first."""
     checked = cases[cases.status.isin(["ok", "failed"])]
     checked = checked.assign(verdict=checked.status.mask(checked.known != "", "known"))
     return checked.drop_duplicates(["routine", "phase", "dtype", "device", "verdict"])

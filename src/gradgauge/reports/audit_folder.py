@@ -14,7 +14,7 @@ from gradgauge.results.tables import Tables
 
 
 def publish(run: Run, out: Path, console: Console, doubt: str) -> None:
-    """The caller has claimed the folder."""
+    """Write the audit's files and print its findings. The caller must have claimed the folder."""
     if not run.results:
         return
     project = find_project()

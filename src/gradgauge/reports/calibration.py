@@ -1,4 +1,4 @@
-"""A calibration in the terminal."""
+"""Printing the result of a calibration in the terminal."""
 
 from rich.console import Console
 from scipy import special

@@ -112,7 +112,7 @@ def _title(comparison: record.Comparison) -> str:
 
 
 def _place(comparison: record.Comparison, change: Change) -> str:
-    """Its host and card, unless all cases had the same."""
+    """Name the host and the card of a change, unless all cases had the same."""
     places = {(each.head.host, each.head.card) for each in _timed(comparison.changes)}
     spread = len({host for host, _ in places}) > 1 or len({card for _, card in places} - {None}) > 1
     return f" on {' '.join(filter(None, (change.head.host, change.head.card)))}" * spread
@@ -141,7 +141,7 @@ def _regressions(changes: list[Change]) -> Iterator[tuple[str, str]]:
 
 
 def _notes(changes: list[Change]) -> Iterator[tuple[str, str]]:
-    """Each kind of note once for a subject."""
+    """Yield the notes of the changes, each kind once for each subject."""
     found: dict[object, list[tuple[Change, str]]] = {}
     for change in sorted(changes, key=lambda change: change.accuracy_only):
         quiet = change.accuracy_only and change.note.startswith(("still unchecked", "unchecked"))

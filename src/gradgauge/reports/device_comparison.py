@@ -1,4 +1,4 @@
-"""Any two devices, thread counts or machines, side by side."""
+"""Comparing the results of any two devices, thread counts or machines."""
 
 import itertools
 import math
@@ -67,12 +67,12 @@ def compare_devices(tables: Tables) -> list[DeviceComparison]:
 
 
 def ratio_of(row: Any) -> Ratio:
-    """The first side's time over the second's."""
+    """Return the first side's time divided by the second's."""
     return Ratio.of((row.time_a, row.low_a, row.high_a), (row.time_b, row.low_b, row.high_b))
 
 
 def lead(row: Any, found: DeviceComparison) -> str:
-    """Which side is faster, and by how much."""
+    """Say which side is faster, and by how much."""
     if not (row.time_a > 0 and row.time_b > 0):
         return ""
     if not (ratio := ratio_of(row)).side:
@@ -86,7 +86,7 @@ def ratios_of(rows: Iterable[Any]) -> list[Ratio]:
 
 
 def tallies(found: DeviceComparison) -> Iterator[tuple[str, str]]:
-    """For each dtype: how often each side's fastest subject is the faster, in words."""
+    """Say for each dtype how often each side's fastest subject beats the other's."""
     best = found.rows[found.rows.best]
     for dtype, rows in best.groupby("dtype", sort=False):
         ratios = ratios_of(rows[rows.speed > 0].itertuples())
@@ -102,7 +102,7 @@ def tallies(found: DeviceComparison) -> Iterator[tuple[str, str]]:
 
 
 def cells(row: Any, found: DeviceComparison, worded_error: Any = None) -> tuple[str, ...]:
-    """In the order of HEADINGS. `worded_error` takes one side's case."""
+    """Return a row's cells in the order of HEADINGS. `worded_error` formats one side's case."""
 
     def both(metric: str, wording: Any) -> str:
         sides = (
@@ -165,7 +165,7 @@ def _crossovers(rows: pd.DataFrame, first: str, second: str) -> Iterator[Crossov
 
 
 def _verdict(rows: pd.DataFrame, first: str, second: str) -> str:
-    """A side leads where the intervals of the two times do not overlap."""
+    """Say at which sizes each side is the faster. A side leads where the intervals are apart."""
     sizes, logs = rows.elements_a.tolist(), list(map(math.log, rows.speed))
     leads = (
         (rows.high_b < rows.low_a).astype(int) - (rows.low_b > rows.high_a).astype(int)

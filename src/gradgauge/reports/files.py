@@ -13,7 +13,7 @@ from gradgauge.results.tables import Tables
 
 
 def write_report(run: Run, tables: Tables, folder: Path, doubt: str) -> None:
-    """The table and the page. `doubt` says why a run without failures is still no pass."""
+    """Write the table and the page. `doubt` says why a run without failures is still no pass."""
     write_atomically(folder / TABLE_NAME, to_csv(tables.public()))
     library = run.command == "verify" and overview.is_a_library(tables.cases)
     if library and (entries := known.as_entries(run.results)):

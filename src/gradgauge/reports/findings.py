@@ -72,7 +72,7 @@ class Finding:
             yield _REAL_VALUES
 
     def replay_command(self, out: Path) -> str:
-        """It writes to a folder of its own, and so keeps the report in `out`."""
+        """Return the command that repeats the case. It leaves the report in `out` alone."""
         case = self.example
         words = ["gradgauge", "verify", *shlex.split(case.flags)]
         choices = {"case": case.saved_case, "variant": case.variant, "dtype": case.dtype}
@@ -88,7 +88,7 @@ class Finding:
 
 
 def site(case: Any) -> str:
-    """Where an audited call was made."""
+    """Say in which module and at which line an audited call was made."""
     parts = zip(
         ("in", "at", "through"), (case.module, case.location, case.library_location), strict=True
     )
@@ -158,13 +158,13 @@ def sharpness(tables: Tables) -> Iterator[tuple[Any, str]]:
 
 
 def _percent(share: float) -> str:
-    """Rounded up, so that the claim stays true."""
+    """Format a share as a percentage. It is rounded up, so that a claim of sharpness stays true."""
     step = 10.0 ** (math.floor(math.log10(100 * share)) - 1)
     return f"{Decimal(f'{math.ceil(100 * share / step) * step:.2g}'):f}%"
 
 
 def wrong_outright(tables: Tables, cases: pd.DataFrame) -> pd.DataFrame:
-    """Those of `cases` that broke, or are far more than inexact."""
+    """Return the cases that raised, or whose results are wrong and not merely inexact."""
     gross = tables.checks[tables.checks.gross]
     # Half types fail nearly every comparison with themselves, so ask for a measured error.
     measured = cases.case_id.isin(gross.case_id[gross.error.notna()])
@@ -173,7 +173,7 @@ def wrong_outright(tables: Tables, cases: pd.DataFrame) -> pd.DataFrame:
 
 
 def omissions(tables: Tables) -> Iterator[str]:
-    """What was not checked of the subjects, and the warnings about them. Each cause once."""
+    """Yield a line for each reason why a subject was not checked, and for each warning."""
     cases = tables.cases[tables.cases.role == "subject"]
     checks = tables.checks.merge(cases.drop(columns="status"), on="case_id")
     skipped = checks[checks.status == "unchecked"]
@@ -197,7 +197,7 @@ def omissions(tables: Tables) -> Iterator[str]:
 def omissions_by_dtype(
     tables: Tables, lines_of: Callable[[Tables], Iterable[str]]
 ) -> Iterator[tuple[Any, str]]:
-    """Each with one of its cases, for the filters of a page."""
+    """Yield the lines of each variant and dtype, with a case by which a page can filter them."""
     cases, checks = tables.cases[tables.cases.role == "subject"], tables.checks
     noted = checks.case_id[(checks.status == "unchecked") | (checks.remark != "")]
     cases = cases[cases.case_id.isin(noted) | (cases.status == "unchecked") | (cases.known != "")]
@@ -210,7 +210,7 @@ def omissions_by_dtype(
 
 
 def largest_errors(tables: Tables) -> pd.DataFrame:
-    """Of each variant in each quantity and dtype, over all workloads that were checked."""
+    """Return each variant's largest errors by quantity and dtype, over all checked workloads."""
     names = ["routine", "dtype", "variant"]
     checks = tables.checks[tables.checks.error.notna() & (tables.checks.status != "unchecked")]
     checks = checks.merge(tables.cases[["case_id", *names]], on="case_id")

@@ -4,6 +4,6 @@ import re
 
 
 def literal(text: str) -> str:
-    """Text that Markdown shows as it is."""
+    """Escape text so that Markdown shows it as it is."""
     special = r"[\\`*\[\]<>|&$@#~!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\."
     return re.sub(special, lambda match: f"&#{ord(match[0])};", " ".join(text.split()))

@@ -58,7 +58,7 @@ def lines(tables: Tables) -> Iterator[Line]:
 
 
 def rounding(cases: pd.DataFrame) -> pd.DataFrame:
-    """The cases that have such figures, in words."""
+    """Return the cases that measured the rounding of their updates, with those figures as text."""
     return summary.worded(cases[cases.update_lost.notna()])
 
 

@@ -1,4 +1,4 @@
-"""The ratio of two measured times, and how much of it can be said."""
+"""The ratio of two measured times, with its interval."""
 
 import math
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ class Ratio(NamedTuple):
 
     @classmethod
     def of(cls, above: Any, below: Any) -> "Ratio":
-        """Each is a time with the two ends of its interval."""
+        """Divide one time by another. Each is given with the two ends of its interval."""
         (time, low, high), (other, other_low, other_high) = above, below
         return cls(time / other, low / other_high, high / max(other_low, 1e-12))
 
@@ -27,7 +27,7 @@ class Ratio(NamedTuple):
 
     @property
     def side(self) -> int:
-        """1 if it is clearly above 1, and -1 if it is clearly below."""
+        """It is 1 if the ratio is clearly above 1, -1 if it is clearly below, and otherwise 0."""
         low, high = (self.value if math.isnan(end) else end for end in self[1:])
         return (low > 1) - (high < 1)
 

@@ -6,7 +6,7 @@ _FORMULA = tuple("=+-@\t\r")
 
 
 def to_csv(table: pd.DataFrame) -> str:
-    """CSV in which a spreadsheet finds no formula."""
+    """Return the table as CSV in which a spreadsheet takes no text for a formula."""
     defused = {}
     for name, column in table.select_dtypes(exclude=["number", "bool"]).items():
         risky = [

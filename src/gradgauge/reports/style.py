@@ -42,7 +42,7 @@ def chart_style() -> Any:
 
 
 def colours(variants: Iterable[str]) -> dict[str, str]:
-    """For the variants of one routine."""
+    """Assign a colour to each variant of one routine."""
     names = list(dict.fromkeys(variants))
     free = [shade for name, shade in _COLOURS.items() if name not in names] + list(_SPARE)
     others = itertools.cycle(free)

@@ -13,7 +13,7 @@ from gradgauge.results.tables import JOB, PLACE
 
 
 def worded(cases: pd.DataFrame) -> pd.DataFrame:
-    """The cases with their figures as text."""
+    """Return the cases with their figures formatted as text."""
     times = list(zip(cases.time, cases.low, cases.high, strict=True))
     texts = {
         name: ["" if math.isnan(value) else metric.format(value) for value in cases[name]]

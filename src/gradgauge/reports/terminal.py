@@ -49,7 +49,10 @@ def print_run(console: Console, tables: Tables, out: Path) -> None:
 
 
 def print_verification(console: Console, tables: Tables, out: Path) -> None:
-    """Among many workloads, it shows only the failures of peers that are wrong outright."""
+    """Print the result of `verify`.
+
+    If there are many workloads, a peer's failure is shown only if it is wrong outright.
+    """
     cases = tables.cases
     if overview.is_a_library(cases):
         _print_library(console, tables)

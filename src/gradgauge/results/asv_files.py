@@ -1,4 +1,4 @@
-"""Rows from any project's asv results."""
+"""Reading any project's asv results as rows of our tables."""
 
 import itertools
 import math
@@ -30,7 +30,7 @@ def is_asv(document: dict[str, Any]) -> bool:
 
 
 class AsvReader:
-    """Remembers what the files of a history share."""
+    """Reads the files of one history, and caches what they share."""
 
     def __init__(self) -> None:
         self._indexes: dict[Path, dict[str, Any]] = {}
@@ -82,7 +82,10 @@ class AsvReader:
                 yield (*origin, *case, *figure)
 
     def _index(self, folder: Path) -> dict[str, Any]:
-        """It alone has the units and the parameters' names. Without it the figures still stand."""
+        """Read benchmarks.json, which has the units and the parameters' names.
+
+        It may be missing.
+        """
         if folder not in self._indexes:
             self._indexes[folder] = {}
             if (folder / INDEX_NAME).is_file():

@@ -11,7 +11,10 @@ INDEX_NAME = "benchmarks.json"
 
 
 def merge_histories(folders: list[Path], out: Path) -> int:
-    """Add the folders' results to `out`, or change nothing. Returns the number of files."""
+    """Add the folders' results to `out`, and return the number of files.
+
+    On error nothing changes.
+    """
     merged: dict[Path, dict[str, Any]] = {}
     for folder in (out, *folders):
         for file in sorted([*folder.glob(INDEX_NAME), *folder.glob("*/*.json")]):

@@ -1,4 +1,4 @@
-"""Rows from the gate's comparison.json: each case's paired ratio of times, and its verdict."""
+"""Reading the gate's comparison.json as rows: each case's ratio of times, and its verdict."""
 
 import math
 import shlex

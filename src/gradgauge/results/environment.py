@@ -22,7 +22,7 @@ _PACKAGES = ("gradgauge", "torch", "numba", "numpy", "torch-npu")
 
 
 def describe_environment(project: Project, devices: dict[str, Any]) -> dict[str, Any]:
-    """`devices` holds the description of each accelerator in use."""
+    """Describe the machine and its software. `devices` describes each accelerator in use."""
     commit, dirty = _source_state(project.root)
     date = datetime.now(UTC).isoformat(timespec="seconds")
     return {"commit": commit, "dirty": dirty, "date": date} | describe_machine(devices)
@@ -43,7 +43,7 @@ def describe_machine(devices: dict[str, Any]) -> dict[str, Any]:
 
 
 def hosts_note(machines: Iterable[dict[str, Any]]) -> list[str]:
-    """For a report whose own environment is only that of the command."""
+    """Return a note that names the hosts on which the cases were measured, if any are given."""
     hosts = set()
     for each in machines:
         model = next((card["model"] for card in each["accelerators"].values()), each["processor"])
@@ -82,7 +82,7 @@ def _version(package: str) -> str | None:
 
 
 def _source_state(root: Path | None) -> tuple[str, bool | None]:
-    """The commit that is measured, and whether the tree differs from it."""
+    """Return the commit that is measured, and whether the working tree differs from it."""
     if root is None:  # The bundled suite, so the folder that we run in says nothing.
         origin = json.loads(metadata.distribution("gradgauge").read_text("direct_url.json") or "{}")
         commit = origin.get("vcs_info", {}).get("commit_id")

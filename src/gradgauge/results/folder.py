@@ -1,4 +1,4 @@
-"""The folder of a report: one command at a time, and nothing in it is lost."""
+"""A report's folder. Only one command writes to it at a time, and no other file in it is lost."""
 
 import tempfile
 import time
@@ -23,7 +23,10 @@ _SAME_TO_RESUME = ("commit", "machine", "processor", "versions", "accelerators")
 
 @contextmanager
 def claimed(folder: Path, names: Sequence[str], kind: str, version: int) -> Iterator[None]:
-    """Holds a folder in which these files replace only an earlier report. The first is its JSON."""
+    """Lock a folder, after making sure that writing `names` would replace only an earlier report.
+
+    The first of the names is the report's JSON file.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -59,7 +62,7 @@ def _require_ours(folder: Path, names: Sequence[str], kind: str, version: int) -
 
 
 class RunFolder:
-    """Saves a run as it goes. Until it is complete, it stays clear of a report that is."""
+    """Saves a run as it goes. An earlier, complete report is kept until this one is complete."""
 
     def __init__(self, out: Path, run: store.Run, *, resume: bool = False) -> None:
         self._out, self.run, self._next_save = out, run, 0.0
@@ -78,7 +81,10 @@ class RunFolder:
         return self._out if self.run.complete else self._unfinished
 
     def watch(self, files: Mapping[str, str]) -> None:
-        """Note what a worker has imported. An empty digest is taken here."""
+        """Note the files that a worker has imported.
+
+        Any digest that is missing is computed here.
+        """
         for name in sorted(files.keys() - self.run.files.keys()):
             self.run.files[name] = files[name] or present_digest(name, self._out)
 
@@ -119,7 +125,10 @@ class RunFolder:
 
 
 def _worth_keeping(results: list[Result]) -> list[Result]:
-    """Code that did not import or that crashed was never watched, so its cases are tried again."""
+    """Return the results that a resumed run may keep.
+
+    Code that did not import or that crashed was never watched, so its cases are tried again.
+    """
     again = {(r.setting, r.seed) for r in results if r.role == "subject" and not r.measurable}
     return [result for result in results if (result.setting, result.seed) not in again]
 

@@ -9,7 +9,7 @@ from gradgauge.results.records import Result
 
 
 def excuse(results: Iterable[Result], entries: Sequence[KnownFailure]) -> None:
-    """A case is excused only if every one of its faults is known."""
+    """Mark the results whose failures are all among the known ones."""
     for result in results:
         fitting = [entry for entry in entries if _covers(entry, result)]
         reasons = [
@@ -31,7 +31,7 @@ def now_passing(results: Sequence[Result], entries: Sequence[KnownFailure]) -> I
 
 
 def as_entries(results: Iterable[Result]) -> str:
-    """TOML for the failures that are not known yet, each as narrow as it was seen."""
+    """Return TOML entries for the failures that are not known yet, each as narrow as was seen."""
     found: dict[tuple[str, str], list[tuple[Result, str]]] = {}
     for result in (result for result in results if not result.known):
         for fault, reason in _faults(result).items():

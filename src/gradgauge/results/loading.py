@@ -43,7 +43,7 @@ def load(*paths: str | os.PathLike[str]) -> "pd.DataFrame":
 
 
 def collect(paths: Iterable[Path]) -> tuple[Tables, list[str]]:
-    """The tables, and a problem for each file that was left out."""
+    """Read the files, and return their tables and a problem for each file that was left out."""
     problems: list[str] = []
     files = list(
         {file.resolve(): file for path in paths for file in _files(path, problems)}.values()

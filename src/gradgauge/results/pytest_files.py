@@ -1,4 +1,4 @@
-"""Rows from pytest-benchmark's JSON."""
+"""Reading pytest-benchmark's JSON as rows of our tables."""
 
 import math
 from collections.abc import Iterator

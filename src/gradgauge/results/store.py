@@ -1,4 +1,4 @@
-"""results.json, which docs/results.md describes, and the merging of shards."""
+"""Reading and writing results.json, which docs/results.md describes, and merging shards."""
 
 import json
 from collections import defaultdict
@@ -32,7 +32,7 @@ class Run:
     shards: list[dict[str, Any]] = field(default_factory=list)
 
     def place(self, results: list[Result], machine: dict[str, Any]) -> None:
-        """Note that another host has measured these."""
+        """Note that these results were measured on another host."""
         environment = {k: v for k, v in self.environment.items() if k != "notes"} | machine
         if environment not in self.shards:
             self.shards.append(environment)
@@ -40,7 +40,10 @@ class Run:
             result.shard = self.shards.index(environment)
 
     def to_json(self, cases: Iterable[str] | None = None) -> str:
-        """`cases` may give the results' JSON, if that is at hand."""
+        """Return the run as JSON.
+
+        `cases` may give the results' JSON, if the caller has it already.
+        """
         head = {"format": FORMAT, "format_version": FORMAT_VERSION, **vars(self)}
         del head["results"]
         listed = ", ".join(map(case_json, self.results) if cases is None else cases)
@@ -65,7 +68,10 @@ def decode_run(path: Path, stored: Any) -> Run:
 
 
 def merge_runs(parts: dict[Path, Run]) -> Run:
-    """Refuses a missing or unfinished shard, and a case that was measured twice."""
+    """Join the shards of a run.
+
+    It refuses a missing or unfinished shard, and a case that was measured twice.
+    """
     runs = list(parts.values())
     for folder, run in parts.items():
         if not run.complete:

@@ -101,7 +101,7 @@ class Tables:
 
     @classmethod
     def of(cls, rows: Iterable[Row], checks: Mapping[Row, dict[str, Any]]) -> "Tables":
-        """A check's key is its case's Origin and Case, and then its own place among the checks."""
+        """Build the tables. A check's key is its case's Origin and Case, and then its own index."""
         import pandas as pd  # Workers and asv's environments do without it.
 
         rows, ids = list(rows), dict[Row, int]()
@@ -117,11 +117,11 @@ class Tables:
         return cls.of(*rows_of(run))
 
     def where(self, rows: "pd.DataFrame") -> "Tables":
-        """Only these rows of the metrics."""
+        """Return the tables with only these rows of the metrics."""
         return Tables(rows, self.checks[self.checks.case_id.isin(rows.case_id)])
 
     def public(self) -> "pd.DataFrame":
-        """The table of `gradgauge.load` and of results.csv."""
+        """Return the one table that `gradgauge.load` and results.csv show."""
         # The figures come before the columns that are empty in most rows.
         later = list(Case._fields[Case._fields.index("saved_case") :])
         return self.metrics[[name for name in (*_CASE, *Cell._fields) if name not in later] + later]
@@ -144,7 +144,7 @@ class Tables:
 
 
 def cell(metric: str, value: Any, unit: str, **known: Any) -> Cell:
-    """Of a stored value that may be null, NaN or infinite. None of those is `ok`."""
+    """Make a cell from a stored value. One that is null, NaN or infinite is never `ok`."""
     for end in ("low", "high"):
         known[end] = known[end] if _is_finite(known.get(end)) else None
     if _is_finite(value):
@@ -164,7 +164,7 @@ def _is_finite(value: Any) -> bool:
 
 
 def rows_of(run: Run) -> tuple[list[Row], dict[Row, dict[str, Any]]]:
-    """The rows of the metrics, and the checks, as `Tables.of` takes them."""
+    """Return a run's rows of metrics and its checks, in the form that `Tables.of` takes."""
     rows, checks, origins = [], dict[Row, dict[str, Any]](), dict[object, Origin]()
     for result in run.results:
         setting, inputs = result.setting, result.inputs or {}

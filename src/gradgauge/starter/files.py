@@ -23,7 +23,7 @@ _IGNORED = (
 
 
 def write_files(repository: Repository, origin: str) -> Iterator[tuple[str, Path]]:
-    """Yields "wrote", "added to" or "kept", with each file."""
+    """Write the starting files, and yield each with "wrote", "added to" or "kept"."""
     root, requirement = repository.root, f"gradgauge @ {origin}"
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("gradgauge.starter"),

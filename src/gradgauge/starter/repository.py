@@ -81,7 +81,10 @@ def examine(root: Path, package: str | None) -> Repository:
 
 
 def _optimizers(source: Path, package: str) -> list[str]:
-    """Public classes that derive from one. The source is only read, since it may need building."""
+    """Find the package's public optimizer classes.
+
+    The source is only read, as it may need a build.
+    """
     folder, classes = source.joinpath(*package.split(".")), []
     for file in sorted(folder.rglob("*.py")) or source.glob(f"{package}.py"):
         module = ".".join(file.relative_to(source).with_suffix("").parts).removesuffix(".__init__")
@@ -110,7 +113,7 @@ def _bases(node: ast.ClassDef) -> set[str]:
 
 
 def own_origin() -> str:
-    """A URL from which pip installs this very copy."""
+    """Return a URL from which pip installs this very copy of gradgauge."""
     found = json.loads(metadata.distribution("gradgauge").read_text("direct_url.json") or "{}")
     if "url" not in found:
         raise UsageError(

@@ -22,7 +22,10 @@ def captured_workload(inputs: Inputs | Call, options: Mapping[str, Any]) -> Work
 def with_captured(
     routine: Routine, tensors: Mapping[str, Tensor], options: Mapping[str, Any]
 ) -> Routine:
-    """The routine with these as its only workload, and its first workload's options as defaults."""
+    """Return the routine with these tensors as its only workload.
+
+    The options of its first workload serve as defaults.
+    """
     first = routine.workloads[0]
     if isinstance(routine, OptimizerRoutine):
         inputs = optimizer_inputs(tensors)
@@ -65,7 +68,10 @@ def optimizer_inputs(tensors: Mapping[str, Tensor]) -> Inputs:
 def _like_example(
     routine: str, tensors: Mapping[str, Tensor], example: Inputs, hidden: tuple[str, ...]
 ) -> Inputs:
-    """Axes of one size in the example must agree in the file. Hidden inputs default to zeros."""
+    """Check the tensors against the example, and fill in zeros for the hidden inputs.
+
+    Axes that have one size in the example must agree in the file too.
+    """
     axes = {name: [_axis(example, size) for size in t.shape] for name, t in example.items()}
     letters = dict(
         zip(dict.fromkeys(a for each in axes.values() for a in each), "nmpqrstuvwxyz", strict=False)
@@ -98,7 +104,10 @@ def _like_example(
 
 
 def _axis(example: Inputs, size: int) -> object:
-    """A size that one tensor has twice tells nothing, so such an axis is like no other."""
+    """Return a key that is equal for axes which must agree.
+
+    A size that one tensor has twice tells nothing, so such an axis gets a key of its own.
+    """
     return size if all(list(t.shape).count(size) < 2 for t in example.values()) else object()
 
 

@@ -1,4 +1,4 @@
-"""What the three drivers share: one workload's inputs, ready for any variant of its routine."""
+"""The base class of the drivers. A driver runs and checks variants on one workload's inputs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -66,11 +66,14 @@ class Driver(ABC, Generic[RoutineT]):
         return Call(kwargs=on_host(dict(made))).to("cpu", self.dtype)
 
     def prepare(self, variant: Variant) -> Prepared:
-        """The variant's unit of work, for timing it and measuring its memory."""
+        """Return the variant's unit of work, for timing it and measuring its memory."""
         raise Unavailable("this kind of routine is only checked for accuracy")
 
     def prepare_checked(self, variant: Variant, clock: Clock) -> Prepared:
-        """The same, where `check` will follow, and may judge the very calls that were timed."""
+        """Like `prepare`, when `check` will follow.
+
+        That may then judge the calls that were timed.
+        """
         return self.prepare(variant)
 
     @abstractmethod
@@ -83,7 +86,7 @@ class Driver(ABC, Generic[RoutineT]):
 
     @abstractmethod
     def check_thoroughly(self, variant: Variant) -> list[Check]:
-        """`check`, and all else that can be asked of the variant on these inputs."""
+        """Run `check`, and every further check that applies to the variant on these inputs."""
 
     def outputs(self, variant: Variant, *, exact: bool = False, chance: int = 0) -> Outputs:
         """All that the variant computes, for comparing it with another version of itself.
@@ -93,7 +96,7 @@ class Driver(ABC, Generic[RoutineT]):
         raise Unavailable("this kind of routine is only checked for accuracy")
 
     def checks(self, variant: Variant, *, thorough: bool) -> list[Check]:
-        """Those that the user skips are listed as unchecked."""
+        """Return all the checks of a variant. Those that the user skips are listed as unchecked."""
         if self.skips(self.workload.name, whole=True):
             return [Check.unchecked("all", SKIPPED)]
         checks = self.verdicts(variant, thorough=thorough)
@@ -125,12 +128,15 @@ class Driver(ABC, Generic[RoutineT]):
         ]
 
     def is_own_oracle(self, variant: Variant) -> bool:
-        """Whether only its own code could vouch for a NaN that it makes from finite inputs."""
+        """Tell whether the inputs are finite and the oracle is the variant's own code.
+
+        A NaN in its result is then a failure, even if the oracle has the same.
+        """
         same = self.routine.oracle_is_subject or variant.target is self.routine.oracle
         return same and all_finite(self.call.tensors())
 
     def may_lie_outside_the_domain(self, variant: Variant) -> bool:
-        """Whether an oracle that refuses these inputs says nothing against anyone's code."""
+        """Tell whether the inputs were generated, so that the oracle may rightly refuse them."""
         return self.workload.generated
 
     def exercise(self, variant: Variant) -> None:

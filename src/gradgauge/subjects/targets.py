@@ -42,14 +42,14 @@ class Targets:
         return re.sub(r"\W", "_", re.split("[:.]", label(self.target))[-1]).strip("_") or "subject"
 
     def variants(self) -> list[Variant]:
-        """The last, in float64, is the oracle."""
+        """Return the subject, and then the trusted code if any. The last one gives the oracle."""
         subject = Variant("subject", self.target, self.subject_options, "subject")
         if self.against is None:
             return [subject]
         return [subject, Variant("against", self.against, self.against_options)]
 
     def declaration(self, variants: list[Variant]) -> dict[str, Any]:
-        """What the two kinds of routine declare alike."""
+        """Return the arguments that a function's routine and an optimizer's have in common."""
         return {
             "name": self.name,
             "variants": variants,

@@ -45,7 +45,7 @@ class Chart:
 
 
 def slug(*words: object, unique: object = ()) -> str:
-    """A name that says what it is, is safe in any file system, and differs where they do."""
+    """Return a readable name that is safe in any file system, and differs for different parts."""
     readable = re.sub(r"[^a-z0-9]+", "-", " ".join(map(str, words)).lower())[:90].strip("-")
     digest = hashlib.sha256(repr((words, unique)).encode(errors="replace")).hexdigest()[:8]
     return f"{readable}-{digest}".lstrip("-")
@@ -57,14 +57,17 @@ def history_name(history: History) -> str:
 
 
 class Gallery:
-    """With a folder, it writes each chart's data there as it goes."""
+    """Collects a report's charts. If it has a folder, it writes each chart's data there."""
 
     def __init__(self, folder: SiteFolder | None, colours: dict[str, dict[str, str]]) -> None:
         self._folder, self._colours, self._canvas = folder, colours, Canvas()
         self.charts: list[Chart] = []
 
     def add_history(self, history: History) -> Chart:
-        """A page may have hundreds, so each is loaded when it is seen, and its points on demand."""
+        """Add the chart of one series.
+
+        A page may have hundreds, so each is loaded when it is seen, and its points on demand.
+        """
         assert self._folder is not None
         key, name = history.key, history_name(history)
         shade = self._colours[key.routine][key.variant]
@@ -77,7 +80,11 @@ class Gallery:
         return Chart(name, "", key.routine, key.device, key.dtype, title, key.origin, legend)
 
     def add_snapshots(self, cases: pd.DataFrame) -> None:
-        """A reference does another job, and asv knows only a ceiling for an error."""
+        """Add the charts of the latest revision.
+
+        References are left out since they do another job, and asv's errors since they are only
+        ceilings.
+        """
         cases = cases[(cases.time > 0) & (cases.dtype != "") & (cases.role != "reference")]
         for _, rows in cases.groupby(_PLACE, sort=False):
             colours = self._colours[rows.routine.iloc[0]]

@@ -11,7 +11,7 @@ from gradgauge.reports.dashboard.revisions import Revision
 
 @dataclass(frozen=True)
 class Coverage:
-    """Of one tool's results on one machine, at the newest revision that they have."""
+    """What one tool compared on one machine, at the newest revision that it has results for."""
 
     source: str
     machine: str
@@ -47,7 +47,7 @@ class Coverage:
 def coverage(
     table: pd.DataFrame, found: list[History], revisions: list[Revision]
 ) -> list[Coverage]:
-    """The newest comes first. Only the subjects count."""
+    """Return the coverage of the subjects by each tool on each machine, newest first."""
     lines = []
     for (source, machine), rows in table.groupby(["source", "machine"])[
         ["revision", "environment"]

@@ -32,7 +32,7 @@ Values = NDArray[np.float64]
 
 
 class Key(NamedTuple):
-    """What names a series."""
+    """The fields that identify a series."""
 
     routine: str
     workload: str
@@ -82,7 +82,7 @@ class Change:
 
     @property
     def command(self) -> str:
-        """What would confirm a change in time."""
+        """The command that would confirm a change in time."""
         key = self.key
         if (
             "time" not in key.metric
@@ -148,7 +148,10 @@ class History:
         )
 
     def is_compared_at(self, revision: Revision) -> bool | None:
-        """Whether its result there had an earlier one to go by. It is None without a result."""
+        """Tell whether the result at a revision had an earlier one to be compared with.
+
+        Return None if there is no result at that revision.
+        """
         if self.axis[self.places[-1]] != revision or self.rows.status.iloc[-1] == "unavailable":
             return None
         if self.key.source == "compare":
@@ -157,7 +160,10 @@ class History:
         return bool(usable[-1] and usable[:-1].any())
 
     def worded(self, value: float) -> str:
-        """asv stores the larger of an error and its noise floor."""
+        """Format a value.
+
+        An error from asv is only a ceiling, since it includes the noise floor.
+        """
         capped = self.key.source == "asv" and self.key.metric == "error" and value > 0
         return "≤ " * bool(capped) + in_unit(value, self.key.unit)
 
@@ -215,7 +221,7 @@ class History:
 
 
 def histories(table: pd.DataFrame, revisions: list[Revision], project: Project) -> list[History]:
-    """One for each case and metric that was measured, with its changes."""
+    """Return a series, with its changes, for each case and metric that was measured."""
     tracked = table.metric.isin(_METRICS) & ~table.source.isin(["verify", "audit"])
     table = table[tracked].fillna({"threads": 0})
     # Both sides of a pair ran in one environment, so its ratio outlasts a change of processor.
@@ -242,7 +248,7 @@ def histories(table: pd.DataFrame, revisions: list[Revision], project: Project) 
 
 
 def _keep_the_best_evidence(found: list[History]) -> None:
-    """A relative time overrules the time, which also moves with the machine."""
+    """Prefer the changes in relative time to those in time, which also moves with the machine."""
     relative = {
         history.key._replace(metric="time", unit="s"): history.axis[
             history.places[usable[0]]
@@ -258,13 +264,13 @@ def _keep_the_best_evidence(found: list[History]) -> None:
 
 
 def _reading_order(key: Key) -> tuple[str | int, ...]:
-    """A case's metrics stand together, and the usual case comes first."""
+    """Return a sort key that keeps a case's metrics together, with the usual case first."""
     unusual = key.device != "cpu", key.device, key.threads, key.dtype != "float32", key.dtype
     return key.routine, key.workload, *unusual, key.variant, _METRICS.index(key.metric)
 
 
 def _undone(steps: list[Step]) -> Iterator[bool]:
-    """For each step: whether the series has gone back since, or it only fixes an earlier rise."""
+    """Tell for each step whether it was undone later, or only undoes an earlier rise."""
     fixed: list[float] = []
     for index, step in enumerate(steps):
         halfway, rise = (step.before + step.after) / 2, step.after > step.before

@@ -1,4 +1,4 @@
-"""One series across commits. It has an axis to itself, so that a small change shows."""
+"""The chart of one series across commits. It has its own axis, so that a small change shows."""
 
 from functools import partial
 from typing import Any

@@ -38,7 +38,7 @@ class Standing(NamedTuple):
 
     @property
     def verdict(self) -> str:
-        """A wrong result leads at nothing."""
+        """The standing in words. A case with a wrong result is never said to lead."""
         if self.case.status in _BROKEN:
             return "failed"
         return {-1: "slower", 1: "faster"}.get(
@@ -92,7 +92,7 @@ class Overview:
 
 
 def failures(table: pd.DataFrame, latest: Tables, revisions: list[Revision]) -> Iterator[Failure]:
-    """One for each cause in each dtype, so that no filter leaves another dtype's figures."""
+    """Yield a failure for each cause and dtype, so a filter never shows another dtype's figures."""
     broken = latest.cases[latest.cases.status.isin(_BROKEN)]
     if not len(broken):
         return
@@ -107,7 +107,7 @@ def failures(table: pd.DataFrame, latest: Tables, revisions: list[Revision]) -> 
 
 
 def standings(cases: pd.DataFrame) -> list[Standing]:
-    """Failures and clear losses come first."""
+    """Compare each case with its fastest peer. Failures and clear losses come first."""
     rows = {case.Index: case for case in cases[cases.role == "subject"].itertuples()}
     rivals = summary.against_peers(cases).items()
     found = [Standing(rows[index], *rival) for index, rival in rivals if index in rows]

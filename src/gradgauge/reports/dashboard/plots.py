@@ -46,7 +46,7 @@ class Canvas:
         return self.axes
 
     def of_variant(self, variant: str) -> dict[str, Any]:
-        """The style of an artist that the page's filter can hide."""
+        """Return the style for one variant's artist, by which the page's filter can hide it."""
         self._variants.append(variant)
         return {"gid": f"variant-{len(self._variants) - 1}"}
 
@@ -62,7 +62,10 @@ class Canvas:
         wording: Callable[[float], str],
         least: float = 0.02,
     ) -> None:
-        """Close around the values, by a share of at least `least`, and with two labels or more."""
+        """Fit an axis closely around the values.
+
+        It spans at least the share `least` of them, and has two labels or more.
+        """
         finite = np.fromiter(values, float)
         finite = finite[np.isfinite(finite)]
         low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 1.0)

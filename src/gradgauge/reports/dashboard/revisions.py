@@ -30,7 +30,7 @@ class Revision:
 
 
 def in_order(table: pd.DataFrame, folders: Iterable[Path]) -> tuple[pd.DataFrame, list[Revision]]:
-    """The table sorted, with a column `revision` that indexes the list."""
+    """Sort the table by revision, and add a column `revision` that indexes the returned list."""
     origins = table[["commit", "dirty", "date"]].drop_duplicates()
     dates = pd.to_datetime(origins.date, utc=True, errors="coerce", format="ISO8601")
     origins["moment"] = [0.0 if pd.isna(date) else date.timestamp() for date in dates]
@@ -63,7 +63,7 @@ def in_order(table: pd.DataFrame, folders: Iterable[Path]) -> tuple[pd.DataFrame
 
 
 def at_latest(table: pd.DataFrame) -> pd.DataFrame:
-    """The rows of the last commit that each source measured on each machine and device."""
+    """Return the rows of the last commit that each source measured on each machine and device."""
     last = table.groupby(["source", "machine", "device"])[["commit", "dirty"]].transform("last")
     return table[(table.commit == last.commit) & (table.dirty == last.dirty)]
 
@@ -87,7 +87,7 @@ def without_noisy_repeats(table: pd.DataFrame) -> tuple[pd.DataFrame, int]:
 
 
 def _log(commits: set[str], folders: Iterable[Path]) -> tuple[dict[str, tuple[float, str]], str]:
-    """Each commit's time and subject, oldest first, from the repository that knows most."""
+    """Return each commit's time and subject, oldest first, from the repository that knows most."""
     best: dict[str, tuple[float, str]] = {}
     tops, remote = set(), ""
     for folder in folders:
@@ -106,7 +106,10 @@ def _log(commits: set[str], folders: Iterable[Path]) -> tuple[dict[str, tuple[fl
 
 
 def commit_pages(remote: str) -> str:
-    """The start of a commit's web address, without any user name or token. A path gives none."""
+    """Return the start of a commit's web address, without any user name or token.
+
+    A remote that is a local path gives an empty string.
+    """
     web = r"(https?)://(?:[^/]*@)?([\w.:-]+)/"
     ssh = r"(?:(?:ssh|git)://(?:[^/]*@)?([\w.-]+)(?::\d+)?/|(?:[^/:]*@)?([\w-]+\.[\w.-]+):)"
     if not (found := re.fullmatch(rf"(?:{web}|{ssh})([\w./~-]+?)(?:\.git)?/?", remote)):

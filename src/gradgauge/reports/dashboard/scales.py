@@ -38,7 +38,7 @@ class RatioScale:
 
 
 def error_maps(cases: pd.DataFrame) -> Iterator[tuple[Any, list[str], dict[str, dict[str, Any]]]]:
-    """For each variant and device: a case, its dtypes, and each workload's worst case by dtype."""
+    """Yield for each variant and device a case, its dtypes, and each workload's worst cases."""
     for _, own in cases.groupby(["variant", "device", "machine", "environment"], sort=False):
         rows: dict[str, dict[str, Any]] = {name: {} for name in own.workload}
         ranked = own.assign(rank=own.status.map(_RANKS)).sort_values(
@@ -54,27 +54,27 @@ def error_maps(cases: pd.DataFrame) -> Iterator[tuple[Any, list[str], dict[str, 
 
 
 def shade(share: float) -> str:
-    """For a case that passes: darker as it comes nearer to its bound."""
+    """Return the colour of a case that passes. It is darker the nearer the case is to its bound."""
     nearness = 1 + math.log10(min(max(share, 1e-3), 1)) / 3 if share >= 0 else 0
     return to_hex(colormaps["Blues"](0.05 + 0.4 * nearness))
 
 
 def share(used: float) -> str:
-    """Of a bound."""
+    """Format the share of its bound that a case takes."""
     if not used < WORST:
         return ""
     return f"{figures.count(used)}x" if used > 1 else "<1%" if used < 0.01 else f"{used:.0%}"
 
 
 def finding_of(case: dict[str, Any], failures: Iterable[Any]) -> str:
-    """The name of the finding that a failed case belongs to."""
+    """Return the name of the finding that a failed case belongs to."""
     same = attrgetter("variant", "dtype", "device")
     own = (each for each in failures if same(each.case) == same(SimpleNamespace(**case)))
     return next((each.name for each in own if case["workload"] in each.finding.workloads), "")
 
 
 def accuracy_rows(cases: pd.DataFrame) -> Iterator[tuple[Any, Counter[str]]]:
-    """For each variant and dtype: its case that is nearest to the bound, and the statuses."""
+    """Yield for each variant and dtype the case nearest to its bound, and a count of statuses."""
     groups: dict[object, list[Any]] = {}
     for case in cases.itertuples():
         groups.setdefault((case.routine, case.variant, case.device, case.dtype), []).append(case)

@@ -1,4 +1,4 @@
-"""From results to pages: as a site with a file for each, or as one run's single file."""
+"""Rendering results as pages, either as a site of many files or as one run's single file."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -132,7 +132,7 @@ def build_site(
 
 
 def single_file(run: Run, tables: Tables, out: Path, doubt: str) -> str:
-    """The same pages with one run in them, as a file that can be passed on by itself."""
+    """Render one run's pages as a single file, which can be passed on by itself."""
     report = Report(tables, Project(Path()), [Path()])
     shared: dict[str, Any] = {
         "report": report,

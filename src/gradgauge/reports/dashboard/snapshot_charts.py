@@ -58,7 +58,7 @@ def scaling(canvas: Canvas, cases: pd.DataFrame, colours: Colours) -> Plot:
 
 
 def curves(canvas: Canvas, runs: pd.DataFrame, colours: Colours, label: str) -> Plot:
-    """An optimizer's drift or its losses. A curve that starts again at step 0 is another seed's."""
+    """Draw an optimizer's drift or its losses. Each seed's curve starts again at step 0."""
     axes, drawn = canvas.start("step", label), []
     for run in runs.to_dict("records"):
         variant, points = run["variant"], np.array(run["curve"], float).reshape(-1, 2)
@@ -78,7 +78,7 @@ def curves(canvas: Canvas, runs: pd.DataFrame, colours: Colours, label: str) -> 
 
 
 def along_the_step(canvas: Canvas, cases: pd.DataFrame) -> Plot:
-    """Of an audit: each case at the place of its worst call."""
+    """Draw an audit's cases, each at the place in the training step of its worst call."""
     axes = canvas.start("operations, in the order of the step", "relative error")
     cases = cases.assign(
         height=_error_axis(canvas, cases.error), place=cases.position.astype(float)
@@ -102,7 +102,7 @@ def along_the_step(canvas: Canvas, cases: pd.DataFrame) -> Plot:
 
 
 def worded_error(case: dict[Any, Any]) -> str:
-    """With the share of its bound. asv stores the larger of an error and its noise floor."""
+    """Format a case's error with the share of its bound. An error from asv is only a ceiling."""
     text, used = figures.error(case["error"]), share(case["bound_used"])
     if case["source"] == "asv" and 0 < case["error"] < WORST:
         return f"≤ {text}"
@@ -116,7 +116,7 @@ def _timed(case: dict[Any, Any]) -> str:
 
 
 def _error_axis(canvas: Canvas, errors: "pd.Series[float]") -> "pd.Series[float]":
-    """A log axis has no place for 0 or for an unbounded error, so they get its two ends."""
+    """Set up a log axis, and return the errors' places. Zero and unbounded ones go at its ends."""
     usual = errors[(errors > 0) & (errors < WORST)]
     exact, unbounded = (usual.min() / 30, usual.max() * 30) if len(usual) else (1e-9, 1.0)
     canvas.scale("y", [exact, unbounded], _ERROR)

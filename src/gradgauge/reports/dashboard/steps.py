@@ -26,7 +26,7 @@ class Step(NamedTuple):
 
 
 def noisy_steps(values: Sequence[float] | Values) -> list[Step]:
-    """In positive values whose noise is in proportion to them, as a time's is."""
+    """Find the steps in positive values whose noise is proportional to them, such as times."""
     from asv.step_detect import solve_potts_approx
 
     logs = np.log(values)
@@ -54,14 +54,14 @@ def noisy_steps(values: Sequence[float] | Values) -> list[Step]:
 
 
 def _noise(logs: Values) -> float:
-    """The standard deviation, from neighbours' differences, which a few steps do not move."""
+    """Estimate the standard deviation from neighbours' differences, which few steps affect."""
     differences = np.abs(np.diff(logs))
     seen, weight = float(np.median(differences)) / 0.954, len(differences) - 1
     return (weight * seen + _PRIOR_WEIGHT * _PRIOR_NOISE) / (weight + _PRIOR_WEIGHT)
 
 
 def _strength(before: Values, after: Values, noise: float, newest: bool) -> float:
-    """The step over what chance allows."""
+    """Return the size of a step as a multiple of what chance allows."""
     levels = [float(np.median(part)) for part in (before, after)]
     sign = math.copysign(1, levels[1] - levels[0])
     # A short stretch must differ in every value, since a few outliers could carry its median.

@@ -34,17 +34,17 @@ class Outcome(NamedTuple):
         return named_leaves("value", self.value) | after
 
     def quantities(self) -> dict[str, Any]:
-        """The results and the gradients, by the names of their checks."""
+        """Return the results and the gradients, by the names of their checks."""
         return self.results() | {f"gradient of {name}": x for name, x in self.gradients.items()}
 
     def snapshot(self) -> "Outcome":
-        """A copy on the CPU, which no later call can overwrite."""
+        """Return a copy on the CPU, which no later call can overwrite."""
         copy: Outcome = map_tensors(lambda x: x.detach().to("cpu", copy=True), self)
         return copy
 
 
 class Differentiator:
-    """One function on one copy of the inputs."""
+    """Runs one function, forward and backward, on its own copy of the inputs."""
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class Differentiator:
                 tensor.copy_(new[name])
 
     def hessian_product(self) -> dict[str, Tensor] | None:
-        """Along a seeded direction. It is None if the gradients have no graph."""
+        """Return the Hessian times a seeded direction, or None if the gradients have no graph."""
         gradients = self.run(create_graph=True).gradients.values()
         with without_modes():
             directions = [self._weights(each).to(each.device) for each in gradients]
@@ -129,7 +129,10 @@ class Differentiator:
         return dict(zip(self.leaves, products, strict=True))
 
     def is_once_differentiable(self) -> bool:
-        """Inside a larger function, that decorator drops terms where it is meant to raise."""
+        """Tell whether any backward pass in the graph is marked `once_differentiable`.
+
+        Inside a larger function, that decorator drops terms where it is meant to raise.
+        """
         outcome = self.run(retain_graph=True)
         self.upstream = {name: x.detach().requires_grad_() for name, x in self.upstream.items()}
         gradients = self.backward(outcome, create_graph=True).gradients.values()
@@ -148,14 +151,14 @@ class Differentiator:
         return lay_out(scaled, calling.upstream_layout)
 
     def _weights(self, like: Tensor, name: str = "value") -> Tensor:
-        """An upstream gradient. Ones would hide a backward pass that ignores or mixes it."""
+        """Return an upstream gradient. Ones would hide a backward pass that ignores or mixes it."""
         offset = zlib.crc32(name.removeprefix("value").encode())
         return _eighths(like.shape, self._seed + 1 + offset).float() / 8
 
 
 @lru_cache(maxsize=8)  # Every noisy run needs the same ones.
 def _eighths(shape: torch.Size, seed: int) -> Tensor:
-    """Eighths from 1/2 to 1 are exact in every dtype. A lone weight must not be 1."""
+    """Draw signed eighths from 1/2 to 1, which are exact in every dtype. A lone one is not 1."""
     generator = torch.Generator().manual_seed(seed)
     sizes = torch.randint(4, 9 if shape.numel() > 1 else 8, shape, generator=generator)
     signs = torch.randint(2, shape, generator=generator) * 2 - 1
@@ -182,7 +185,7 @@ def refuses_second_derivatives(error: Exception) -> bool:
 
 
 def is_in_the_domain(call: Call, results: dict[str, Any]) -> bool:
-    """A result may be infinite only where it hands on an infinite input, such as a mask."""
+    """Tell whether the results are finite, except where they hand on a mask of the inputs."""
     for x in (x for x in results.values() if isinstance(x, Tensor) and not all_finite([x])):
         alike = (each for each in call.tensors().values() if each.shape == x.shape)
         masks = (computable(each).isinf() for each in alike)
@@ -192,7 +195,7 @@ def is_in_the_domain(call: Call, results: dict[str, Any]) -> bool:
 
 
 def other_values(call: Call) -> Call:
-    """Inputs of the same kind on which any function should give another answer."""
+    """Return inputs of the same kind on which any function should give another answer."""
 
     def other(x: Tensor) -> Tensor:
         if not x.is_floating_point():

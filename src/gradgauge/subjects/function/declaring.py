@@ -52,7 +52,10 @@ class Usage(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class _Function:
-    """The user's code is imported only once inputs are made, so that no parent process runs it."""
+    """The user's function and example.
+
+    Its code is imported only when inputs are made, so that no parent process runs it.
+    """
 
     targets: Targets
     inputs: Inputs
@@ -107,7 +110,10 @@ class _Function:
 
 
 def examine_function(targets: Targets, inputs: Inputs) -> Usage:
-    """Refuses inputs that do not fit, and finds out how the trusted code treats them."""
+    """Find out how to call the function, and which variations its trusted code accepts.
+
+    It raises a UsageError if the inputs do not fit.
+    """
     subject = _resolved(targets.variants()[0])
     usage: Usage = {"builds": isinstance(subject, type) and issubclass(subject, nn.Module)}
     function, notes = _Function(targets, inputs, usage), []
@@ -217,7 +223,10 @@ def _derived(function: _Function, variation: Variation, generator: torch.Generat
 
 
 def _small(function: _Function, rows: int, columns: int) -> Maker:
-    """For the search. The first varied input's last axis gets the columns, and others the rows."""
+    """Return a maker of small inputs for the search.
+
+    The first varied input's last axis gets `columns` elements, and every other axis `rows`.
+    """
     example, first = function.example, function.usage["searched"][0]
     last: list[str | int] = [first, example.inputs[first].dim() - 1]
     sizes = [

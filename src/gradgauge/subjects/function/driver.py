@@ -128,7 +128,7 @@ class FunctionDriver(Driver[FunctionRoutine]):
         return checks + own_judge.judge(routine, self._runs, got.value, self._expected.value)
 
     def _check_types(self, variant: Variant, outcome: Outcome) -> Check:
-        """The bound depends on a result's dtype, so a subject must not choose its own."""
+        """Check each result's dtype and device. A coarser dtype would give a subject more noise."""
         results = {name: x for name, x in outcome.results().items() if isinstance(x, Tensor)}
         if self.keeps_dtypes and variant.name == self.routine.bound_from:
             self._trusted_dtypes = {name: x.dtype for name, x in results.items()}
@@ -208,7 +208,7 @@ class FunctionDriver(Driver[FunctionRoutine]):
             return None
 
     def _check_operator(self, variant: Variant) -> list[Check]:
-        """torch's own tests of a custom operator's schema, fake kernel and registrations."""
+        """Run torch's own tests of a custom operator's schema, fake kernel and registrations."""
         if operator_arguments(target := variant.resolved()) is None or variant.adapter:
             return []
         if self.skips("opcheck"):

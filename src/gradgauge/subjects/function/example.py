@@ -31,7 +31,10 @@ class Example:
 
     @cached_property
     def varied(self) -> list[str]:
-        """Those whose values may change freely. The others may obey rules, as a cosine does."""
+        """The inputs whose values may change freely.
+
+        The others may obey rules, as a cosine does.
+        """
         tensors = self.call.tensors()
         floats = [p for p, x in self.inputs.items() if x.is_floating_point() and not _is_mask(x)]
         free = [path for path in floats if tensors[path].requires_grad]
@@ -49,7 +52,7 @@ class Example:
         return {path: _sorted(self.inputs[path]) for path in self.varied}
 
     def classes(self, label: str) -> int | None:
-        """The size of the axis that these labels probably index."""
+        """Return the size of the axis that these labels probably index."""
         x = self.inputs[label]
         top = int(x.max()) if x.numel() else 0
         sizes = [size for path in self.inputs.keys() - {label} for size in self.inputs[path].shape]
@@ -57,7 +60,10 @@ class Example:
         return min((size for size in unshared if size > top), default=None)
 
     def axes_by_size(self) -> list[list[tuple[str, int]]]:
-        """The axes that may have to agree. It leaves out those on which the values obey a rule."""
+        """Group the axes that have one size, and so may have to agree.
+
+        Axes along which the values obey a rule are left out, since they cannot be resized.
+        """
         found: dict[int, list[tuple[str, int]]] = {}
         ruled = set()
         for path, x in self.inputs.items():
@@ -71,7 +77,7 @@ class Example:
         return [axes for size, axes in found.items() if size not in ruled]
 
     def resized(self, sizes: Sizes, generator: torch.Generator) -> Tensors:
-        """New inputs with these sizes. The varied ones and the labels are drawn anew."""
+        """Return inputs with these sizes. The varied ones and the labels are drawn anew."""
         tensors, classes = dict(self.inputs), {path: self.classes(path) for path in self.labels}
         for axes, size in sizes:
             old = self.inputs[str(axes[0][0])].shape[int(axes[0][1])]
@@ -90,7 +96,10 @@ class Example:
         return tensors
 
     def repaired(self, tensors: Mapping[str, Tensor]) -> Tensors:
-        """Restores the rules that a function may rely on although its oracle does not."""
+        """Restore what held in the example, such as symmetry or rows that sum to 1.
+
+        A function may rely on such a rule although its oracle does not.
+        """
         result = dict(tensors)
         for path, like in self.inputs.items():
             x = result[path]
@@ -108,7 +117,7 @@ class Example:
         return result
 
     def rebuilt(self, tensors: Mapping[str, Tensor]) -> Call:
-        """The example with these tensors in place of its own, in the same dtypes."""
+        """Return the example with these tensors in place of its own, in the same dtypes."""
         own = self.call.tensors()
         return self.call.with_tensors(
             tensors[path].detach().to(x.dtype).requires_grad_(x.requires_grad)
@@ -118,7 +127,7 @@ class Example:
         )
 
     def moved_parameters(self, generator: torch.Generator) -> Tensors:
-        """A new module has weights of 1 and biases of 0, which hide many faults."""
+        """Redraw the constant parameters, since weights of 1 and biases of 0 hide faults."""
         state = Call(state=self.call.state).tensors().items()
         learned = {path: computable(x.detach()) for path, x in state if x.requires_grad}
         constant = {path: x for path, x in learned.items() if _is_constant(x)}
@@ -143,7 +152,7 @@ def _drawn_like(values: Tensor, shape: torch.Size, generator: torch.Generator) -
 
 
 def _labels(like: Tensor, classes: int | None, generator: torch.Generator) -> Tensor:
-    """Negative ones stay. The first and the last class both occur."""
+    """Draw new labels that include the first and the last class. Negative ones are kept."""
     classes = classes or max(int(like.max()), 0) + 1
     drawn = torch.randint(classes, (like.numel(),), generator=generator)
     drawn[0], drawn[-1] = 0, classes - 1
@@ -151,7 +160,7 @@ def _labels(like: Tensor, classes: int | None, generator: torch.Generator) -> Te
 
 
 def _stretched(x: Tensor, dim: int, size: int) -> Tensor:
-    """Repeats or drops slices in order, so that a causal mask stays causal."""
+    """Resize an axis by repeating or dropping slices in order, so a causal mask stays causal."""
     if not x.shape[dim]:
         return x.new_zeros((*x.shape[:dim], size, *x.shape[dim + 1 :]))
     return x.index_select(dim, torch.arange(size) * x.shape[dim] // size)
@@ -169,7 +178,7 @@ def _is_mask(x: Tensor) -> bool:
 
 
 def _is_ordered(x: Tensor) -> bool:
-    """Whether integers never fall along the last axis, as positions and offsets do."""
+    """Tell whether integers never fall along the last axis, like positions and offsets."""
     if x.is_floating_point() or x.dtype == torch.bool or not x.dim() or x.shape[-1] < 3:
         return False
     return bool((x.diff() >= 0).all()) and not _is_mask(x) and not _is_constant(x)
@@ -180,7 +189,7 @@ def _counts_up(x: Tensor) -> bool:
 
 
 def _repeats_halves(x: Tensor) -> bool:
-    """As the cosines of a rotary embedding do, in two halves or in pairs."""
+    """Tell whether values repeat in two halves or in pairs, like a rotary embedding's cosines."""
     if not (x.is_floating_point() and x.dim() and x.numel()) or x.shape[-1] % 2:
         return False
     repeats = torch.equal(*x.chunk(2, -1)) or torch.equal(x[..., ::2], x[..., 1::2])

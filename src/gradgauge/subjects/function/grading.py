@@ -97,7 +97,7 @@ class Grader:
         return replace(check, optional=True) if check.skipped == EMPTY else check
 
     def check_ties(self, got: Outcome) -> list[Check]:
-        """Tied inputs may share a gradient in any way, but its sum over them is not free."""
+        """Check the sum of the gradient over tied inputs, which may share it in any way."""
         tensors = Call(self._runs.call.inputs).tensors()
         paths = [path for path in got.gradients if path in tensors]
         if not (self._example and paths and self._oracle.has_measured):
@@ -147,13 +147,13 @@ class Grader:
         return check
 
     def _noise_of_terms(self, quantity: str, dtype: torch.dtype) -> float:
-        """A derivative that vanishes here is often a difference of terms of its usual size."""
+        """Return the noise that a derivative has where it vanishes because its terms cancel."""
         usual = self._usual_sizes
         size = max(usual.values()) if self._is_always_zero(quantity) else usual.get(quantity, 0.0)
         return Noise(compute_dtype(dtype)).share() * size
 
     def _is_always_zero(self, quantity: str) -> bool:
-        """The gradient of a bias is, if a normalisation follows it."""
+        """Tell whether a gradient vanishes on ordinary inputs, as a bias's does before a norm."""
         usual = self._usual_sizes
         return quantity in usual and usual[quantity] < 1e-10 * max(usual.values())
 

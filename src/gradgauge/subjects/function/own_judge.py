@@ -40,7 +40,10 @@ def judge(routine: FunctionRoutine, runs: FunctionRuns, value: Any, expected: An
 
 
 def _plainly_wrong(value: Any) -> list[Any]:
-    """Zeros, and every element a quarter off, up and down in turn. Zeros become ones."""
+    """Return two wrong answers: zeros, and the value with each element a quarter off.
+
+    The errors go up and down in turn, and an element that was zero becomes 1.
+    """
     tensors = [x for x in leaves(value) if isinstance(x, Tensor)]
     floats = any(x.is_floating_point() for x in tensors)
 

@@ -54,7 +54,7 @@ class FunctionRuns:
         self.device.seed(self.random_seed + self.chance)
 
     def bind(self, variant: Variant, call: Call | None = None, place: str = "") -> Differentiator:
-        """The variant on a fresh copy of the inputs, laid out in memory as the workload says."""
+        """Give the variant a fresh copy of the inputs, laid out in memory as the workload says."""
         calling = self.workload.calling
         call = calling.lay_out(self.shown(call or self.call).to(place or self.device.place))
         return self._differentiator(variant.load, call, calling)
@@ -64,7 +64,10 @@ class FunctionRuns:
         return call.replacing({name: x for name, x in call.inputs.items() if name not in hidden})
 
     def perform(self, variant: Variant) -> tuple[Differentiator, Outcome, list[Tensor]]:
-        """Also gives the global random state from before the call that counts."""
+        """Call the variant in the order that the workload asks for.
+
+        Return the bound variant, its outcome, and the global random state from before that call.
+        """
         bound, order = self.bind(variant), self.workload.calling.order
         if order == "refilled":
             bound.refill(other_values(self.call))
@@ -126,7 +129,10 @@ class FunctionRuns:
         )
 
     def _distract(self, run: Callable[[], object]) -> None:
-        """A call on other values, which need not lie in the function's domain."""
+        """Make a call on other values.
+
+        They need not lie in the function's domain, so it may raise.
+        """
         with suppress(Exception):
             run()
 

@@ -90,7 +90,7 @@ def _leading(signature: inspect.Signature | None, inputs: Inputs) -> list[str]:
 
 
 def _leading_tensors(names: list[str], inputs: Inputs) -> list[str]:
-    """Without a signature, plain values after the last tensor go by name, as `dim` would."""
+    """Return the names up to the last tensor. Plain values after it go by name, as `dim` does."""
     last = max(
         (n for n, name in enumerate(names) if Call({name: inputs[name]}).tensors()), default=-1
     )

@@ -19,7 +19,10 @@ _FACTOR, _SECONDS = 3, 1e-4
 
 
 class TimedCalls:
-    """The first call gets other values in the same tensors, and the last one is checked."""
+    """The calls of one function that are timed.
+
+    The first call gets other values in the same tensors, and the last one is checked.
+    """
 
     def __init__(
         self, bound: Differentiator, call: Call, seed: Callable[[], None], clock: Clock
@@ -38,7 +41,7 @@ class TimedCalls:
         return self._on(self._call)[0]
 
     def conclude(self, seconds: float) -> list[float] | None:
-        """If repeated calls come from a cache, it gives the times of calls on new values."""
+        """Return the times of calls on new values, if repeated calls come from a cache."""
         _, self.outcome = self._on(self._call)
         samples = None
         if seconds < _QUICK_SECONDS and self._on_other_values is not None:

@@ -45,20 +45,20 @@ Attempt = Callable[[Variation], tuple[dict[str, Any], int] | None]
 
 
 def _step(x: Tensor) -> float:
-    """A power of two near the spread, so that multiples of it are exact in every dtype."""
+    """Return a power of two near the spread, so that its multiples are exact in every dtype."""
     spread = float(x.nan_to_num(0, 0, 0).std(correction=0)) if x.numel() else 0.0
     return float(2 ** round(math.log2(spread))) if spread else 1.0
 
 
 def _rows(x: Tensor) -> Tensor:
-    """True on every third row, or on every third element of a vector."""
+    """Return a mask of every third row, or of every third element of a vector."""
     shape = x.shape[:-1] if x.dim() > 1 else x.shape
     chosen = (torch.arange(shape.numel()) % 3 == 0).view(shape)
     return chosen.unsqueeze(-1) if x.dim() > 1 else chosen
 
 
 def _leading(x: Tensor) -> Tensor:
-    """True on the first three quarters of the last axis."""
+    """Return a mask of the first three quarters of the last axis."""
     return torch.arange(x.shape[-1]) < 3 * x.shape[-1] // 4
 
 
@@ -115,7 +115,10 @@ def make(example: Example, variation: Variation, generator: torch.Generator) -> 
 
 
 def dtypes_of(variation: Variation, captured: str) -> tuple[str, ...]:
-    """The inputs are made in the captured dtype, so that must be able to hold them too."""
+    """Return the dtypes in which a variation can run.
+
+    Its inputs are made in the captured dtype, so there are none if that cannot hold them.
+    """
     name = variation.get("values", "")
     dtypes = VALUES[name].dtypes if name in VALUES else tuple(DTYPES)
     if name == "negative_offset" and len(variation["of"]) > 1:
@@ -125,7 +128,7 @@ def dtypes_of(variation: Variation, captured: str) -> tuple[str, ...]:
 
 
 def _unmask_labels(masked: Tensor, plain: Tensor, example: Example, tensors: Tensors) -> Tensor:
-    """A masked label has no agreed loss or gradient."""
+    """Unmask the logit of each row's label, since a masked label has no agreed loss or gradient."""
     for labels in (tensors[path] for path in example.labels):
         if labels.shape == plain.shape[:-1]:
             masked = masked.where(torch.arange(plain.shape[-1]) != labels.unsqueeze(-1), plain)
@@ -133,7 +136,7 @@ def _unmask_labels(masked: Tensor, plain: Tensor, example: Example, tensors: Ten
 
 
 def _agree(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    """Where the first results are finite."""
+    """Tell whether two sets of results are close wherever the first is finite."""
     return all(
         torch.allclose(x[x.isfinite()], y[x.isfinite()], rtol=1e-3, atol=1e-6)
         for x, y in ((x, second.get(name)) for name, x in first.items())
@@ -217,7 +220,10 @@ class Deriver:
             yield self._varied(name, name, example.masks)
 
     def _can_be_masked(self, path: str) -> bool:
-        """Minus infinity is no mask to a function that refuses it, or that is elementwise."""
+        """Tell whether minus infinity works as a mask in this input.
+
+        It does not if the function refuses it, or is elementwise.
+        """
         plain = self._attempt(self._called(""))
         masked = self._attempt(self._varied("", "masked_run", [path]))
         if not (plain and masked):
@@ -243,7 +249,10 @@ class Deriver:
                 yield self._varied(f"ignored_long_run{suffix}", "ignored_run", [path], sizes)
 
     def _can_be_ignored(self, path: str) -> bool:
-        """An oracle that indexes with the labels would take -100 for the hundredth from the end."""
+        """Tell whether the oracle ignores such labels.
+
+        Plain indexing would count -100 from the end.
+        """
         variation = self._varied("", "ignored_all", [path])
         label = (self._example.classes(path) or 0) + self._example.ignore_index
         if label < 0 or self._example.ignore_index >= 0:
@@ -310,7 +319,7 @@ class Deriver:
                 yield calling(f"{path}_frozen", differentiated=others)
 
     def _independent(self, alike: list[tuple[str, int]]) -> list[Axes]:
-        """Axes of one size vary together, unless the size is there twice by chance."""
+        """Split axes of one size into the groups that must vary together."""
         size = self._size(alike)
 
         def can_vary(axes: Axes) -> bool:
@@ -327,7 +336,7 @@ class Deriver:
         return found or ([alike] if twice and can_vary(alike) else [])
 
     def _long_size(self, axes: Axes) -> list[int]:
-        """The largest of the long sizes that is affordable, if any is."""
+        """Return a list with the largest long size that is affordable, or an empty one."""
         found: list[int] = []
         work = before = 0
         for size in _LONG_SIZES:
