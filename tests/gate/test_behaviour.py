@@ -68,6 +68,15 @@ def test_a_changed_optimizer_fails(gradgauge, project, change, found):
     assert finished.out.count("its results changed") <= 1
 
 
+def test_a_doubled_step_fails_beneath_the_rounding_of_the_weights(gradgauge, project):
+    step = "p.copy_(p.float() - u * lr * {})"
+    optimizer(project, update=step.format(1e-5))
+    commit_all(project, "Tiny steps")
+    optimizer(project, update=step.format(2e-5))
+    finished = gradgauge("compare", "HEAD", *UNTIMED, "--dtype=float32", "--skip=*", cwd=project)
+    assert (finished.status, "a gain of 2" in finished.out) == (1, True), finished.out
+
+
 def test_losing_small_updates_in_bfloat16_fails(gradgauge, project):
     master = "w = self.state[p].setdefault('w', p.double().clone()); p.copy_(w.sub_(u * lr))"
     optimizer(project, update=master)

@@ -6,19 +6,21 @@ import pytest
 import torch
 from torch.nn import functional
 
-from gradgauge import Bound, FunctionRoutine, Variant, Workload, optimizer_routine
+from gradgauge import Bound, Check, FunctionRoutine, Variant, Workload, optimizer_routine
 from gradgauge.cases import Setting
 from gradgauge.engine import open_driver
+from gradgauge.subjects.fixes import OTHER_RESULTS, reach_of_mending, without_the_fix
 from gradgauge.subjects.versions import Base, compute
 from support import randn
 
 X = randn(64, 256)
 
 
-def between(drivers, **limits):
-    (old, base), (new, head) = ((each, each.routine.variants[-1]) for each in drivers)
-    computed = compute(new, head)
-    return Base(old, base, computed.exact, **limits).difference(computed)
+def between(drivers, room=None, **limits):
+    old, new = drivers
+    head = compute(new, new.routine.variants[-1])
+    base = Base(old, old.routine.variants[-1], head.exact, **limits)
+    return base.difference(without_the_fix(base, head, room) if room else head)
 
 
 def of_functions(before, after, x=X, dtype="float32", **limits):
@@ -125,6 +127,12 @@ def test_other_random_numbers_may_differ_as_another_seeds_do(spread, passes):
     assert of_functions(lambda x: x + torch.randn_like(x), after).passed == passes
 
 
+@pytest.mark.parametrize(("gain", "status"), [(1.0019, "ok"), (1.003, "failed")])
+def test_a_fix_may_move_a_result_by_twice_its_old_error(gain, status):
+    room = {OTHER_RESULTS: reach_of_mending(Check("value", 10, error=1e-3))}
+    assert of_functions(rms_norm, lambda x: gain * rms_norm(x), room=room).status == status
+
+
 def sgd(factor):
     class SGD(torch.optim.Optimizer):
         def __init__(self, params, lr=1e-3):
@@ -144,6 +152,28 @@ def test_the_rounding_of_the_weights_hides_no_changed_step(factor):
     check = of_optimizers(sgd(1), sgd(factor), lr=1e-7)
     assert (check.status, check.cause) == ("failed", "gain")
     assert check.error == pytest.approx(factor - 1, rel=1e-3)
+
+
+def in_numpy(formula, dtype="float32"):
+    class Kernel(torch.optim.Optimizer):
+        def __init__(self, params, lr=1e-3):
+            super().__init__(params, {"lr": lr})
+
+        def step(self):
+            for group in self.param_groups:
+                for p in (p for p in group["params"] if p.grad is not None):
+                    w, g = (x.detach().numpy().astype(dtype) for x in (p, p.grad))
+                    p.data.copy_(torch.as_tensor(formula(w, g, group["lr"])))
+
+    return Kernel
+
+
+@pytest.mark.parametrize("base_dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("factor", "passes"), [(1, True), (2, False)])
+def test_a_kernel_that_keeps_float32_weights_may_round_them(base_dtype, factor, passes):
+    before = in_numpy(lambda w, g, lr: w * (1 - lr / 10) - lr * g, base_dtype)
+    after = in_numpy(lambda w, g, lr: w - factor * lr * (g + w / 10))
+    assert of_optimizers(before, after, lr=1e-5).passed == passes
 
 
 @pytest.mark.parametrize("form", ["foreach", "fused"])

@@ -19,10 +19,9 @@ from gradgauge.gate.changes import Change
 from gradgauge.gate.sides import Case, Side, as_groups, by_case
 from gradgauge.metrics.definitions import ACCURACY
 from gradgauge.numerics import policy
-from gradgauge.numerics.checks import WORST, Check
 from gradgauge.results import known
 from gradgauge.results.records import Result
-from gradgauge.subjects.fixes import OTHER_RESULTS
+from gradgauge.subjects.fixes import OTHER_RESULTS, reach_of_mending
 
 _DIGEST = {"operation": "evaluate", "metrics": (), "record": "digest"}
 
@@ -118,7 +117,7 @@ class Accuracy:
         before = {check.quantity: check for check in change.base.checks}
         if routine.oracle_is_subject or routine.variant(change.subject[1]).target is routine.oracle:
             # The head agrees with itself whatever it computes, so only the base's fault counts.
-            mended = {check.quantity: _reach_of_mending(check) for check in change.mended_checks}
+            mended = {check.quantity: reach_of_mending(check) for check in change.mended_checks}
             return (
                 dict.fromkeys(before, 0.0) | mended | {OTHER_RESULTS: max([0.0, *mended.values()])}
             )
@@ -143,15 +142,6 @@ class Accuracy:
         return bool(routine.hard) and any(
             w.name == group.setting.workload for w in routine.workloads
         )
-
-
-def _reach_of_mending(fault: Check) -> float:
-    """Return the share of its norm by which mending this fault may move a result."""
-    if fault.error is None:
-        return math.inf
-    # A NaN says nothing of how far the other elements were off.
-    errors = [fault.error, *(error for _, error in fault.curve or ())]
-    return policy.TIMES_THE_KNOWN_ERROR * max((x for x in errors if x < WORST), default=0.0)
 
 
 def _rounding(change: Change) -> float:

@@ -16,10 +16,20 @@ from torch import Tensor
 from gradgauge.core.tensors import finite_l2
 from gradgauge.declarations.variant import Variant
 from gradgauge.numerics import policy
+from gradgauge.numerics.checks import WORST, Check
 from gradgauge.subjects.versions import Base, Computed, compute
 
 # Stands for the results that no check is named after, such as an optimizer's updates.
 OTHER_RESULTS = ""
+
+
+def reach_of_mending(fault: Check) -> float:
+    """Return the share of its norm by which mending this fault may move a result."""
+    if fault.error is None:
+        return math.inf
+    # A NaN says nothing of how far the other elements were off.
+    errors = [fault.error, *(error for _, error in fault.curve or ())]
+    return policy.TIMES_THE_KNOWN_ERROR * max((x for x in errors if x < WORST), default=0.0)
 
 
 def without_the_fix(base: Base, head: Computed, room: Mapping[str, float]) -> Computed:

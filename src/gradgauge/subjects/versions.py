@@ -8,7 +8,8 @@ float64. The gate finds that in each version's own error.
 
 An optimizer is judged on its update. Rounding a weight to float32 can cost more than a whole step,
 but neither run does that, so it must not excuse a wrong step. The judge therefore lets noise take
-half of an update's digits, and more only where float64's own rounding does.
+half of an update's digits, and more only where float64's own rounding does. A kernel outside torch
+may round the weights to float32 all the same. That shows in the weights, and is allowed for.
 
 Three cases are judged by the norm of the difference alone:
 
@@ -32,12 +33,13 @@ from gradgauge.declarations.variant import Variant
 from gradgauge.numerics import policy
 from gradgauge.numerics.arithmetic import Jitter, in_float64, uncompiled
 from gradgauge.numerics.checks import WORST, Check, worst
-from gradgauge.numerics.formats import precision, unit_roundoff
+from gradgauge.numerics.formats import last_place, precision, unit_roundoff
 from gradgauge.numerics.judge import judge
 from gradgauge.numerics.noise import Noise
 from gradgauge.numerics.noisy import Rounding
 from gradgauge.numerics.oracle import Answers, AsWritten, Oracle, Result
 from gradgauge.subjects.driver import Driver, Outputs
+from gradgauge.subjects.optimizer.stepping import step_count
 
 _OTHER_SEEDS = 4
 # Each changed case pays for its noisy runs. The later stages look for jumps and rare errors.
@@ -127,12 +129,14 @@ class Base:
 
     def _judge(self, name: str, new: Tensor) -> Check:
         old = self.computed.values[name]
+        is_update = isinstance(self.driver.routine, OptimizerRoutine)
+        if is_update and (slack := self._hidden_roundings(old, new)) is not None:
+            new = new - (new - old).nan_to_num(0, 0, 0).clamp(-slack, slack)
         start = torch.zeros_like(old)  # With a start, the judge tests the gain in any dtype.
         if (check := judge(name, new, old, Noise(torch.float32), start=start)).passed:
             return check
         if self._chance_explains(name, new):
             return Check.unchecked(name, "another seed changes the base's results as much")
-        is_update = isinstance(self.driver.routine, OptimizerRoutine)
         result = Result(
             name,
             new,
@@ -145,6 +149,17 @@ class Base:
         if check.passed or (check.cause == "gain" and new.numel() > 1):
             return check
         return replace(self._oracle, stages=_STAGES_WITH_JUMPS).judge(result)
+
+    def _hidden_roundings(self, *updates: Tensor) -> Tensor | None:
+        """Return how far rounding can move each weight, if a version still has them in float32."""
+        first = _joined([_plain(x) for x in self.driver.call.inputs["weights"]])
+        for update in updates:
+            if update.shape == first.shape and update.nan_to_num(0, 0, 0).any():
+                last = first + update
+                if not self.computed.exact or identical(last.float().double(), last):
+                    largest = first.abs().maximum(last.abs()).nan_to_num_(0, 0, 0)
+                    return step_count(self.driver.call) * last_place(largest, torch.float32)
+        return None
 
     def _noisy(self, rounding: Rounding) -> Answers:
         exact = self.computed.exact
