@@ -158,7 +158,7 @@ class LocalWorker(Worker):
 
     def reply(self) -> Sequence[Any]:
         beats, heard = self._pulse[0], time.monotonic()
-        ends = [self._connection, self._process.sentinel]
+        ends: list[Any] = [self._connection, self._process.sentinel]
         while self._stop.is_set() or not wait(ends, _POLL_SECONDS):
             if self._stop.is_set():
                 raise KeyboardInterrupt
