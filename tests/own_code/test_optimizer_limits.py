@@ -1,5 +1,6 @@
 """What an optimizer's verdict says, and the cases that lie just beyond each limit of the policy."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -8,6 +9,7 @@ from tests.own_code import more_optimizers as more
 from tests.own_code import sample_optimizers as sample
 
 from gradgauge import OptimizerRoutine, Variant, Workload, optimizer_routine, stepwise
+from gradgauge.subjects.optimizer import training
 from support import randn, verified
 
 
@@ -117,7 +119,8 @@ def test_the_share_that_stochastic_rounding_may_lose():
     assert (check.passed, "loses" in check.detail) == (False, True)
 
 
-def test_the_progress_that_training_must_make():
+def test_the_progress_that_training_must_make(monkeypatch):
+    monkeypatch.setattr(training, "_SEEDS", 2)
     assert not check_of(with_gain(0.65), "training", "training loss").passed
 
 
@@ -138,3 +141,10 @@ def test_an_optimizer_may_not_wait_for_ever():
             return super().rate(group, t) * (t > 30)
 
     assert not check_of(optimizer_routine(Waits), "convolutions", "descent").passed
+
+
+def test_float16_rounds_a_small_eps_but_underflow_is_a_fault():
+    assert check_of(optimizer_routine(torch.optim.Adadelta), "ordinary", "drift", "float16").passed
+    oracle = stepwise(lambda weight, grad, state: weight - (grad.sign() * 1e-7) * 1e7 * grad.abs())
+    routine = replace(declared_sgd(1.2, 1), oracle=oracle)
+    assert not check_of(routine, "steady", "drift", "float16").passed

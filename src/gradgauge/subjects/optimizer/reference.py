@@ -145,8 +145,10 @@ class Reference:
         return replace(self._located(check, result, at.oracle), quantity=quantity)
 
     def diverges(self, check: Check, stop: int) -> bool:
-        """Whether the measured noise at this stop is so large that a pass there says nothing."""
-        return check.status == "unchecked" and self.path[stop].oracle.has_measured
+        """Tell whether the paths are apart at this stop, by noise so large that it excuses all."""
+        at = self.path[stop]
+        apart = (check.error or 0) * at.travelled > finite_l2(at.slack)
+        return apart and check.status == "unchecked"
 
     def distance(self, got: Tensor, stop: int) -> float:
         """Return how far joined weights are from the oracle's, where both are finite."""

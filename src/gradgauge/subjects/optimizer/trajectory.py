@@ -56,7 +56,7 @@ class Drift:
         stop = min(stop for stop in self._path if stop >= step)
         counts = step == stop < self._decided_at
         how = self._how if counts else self._how | {"most_runs": 0}
-        sharpness = counts and self._sharpness
+        sharpness = counts and self._sharpness and self._path[stop].travelled > 0
         check = self._reference.judge(QUANTITY, weights, stop, sharpness=sharpness, **how)
         if isinstance(check, NotFinite):
             detail = f"not finite from step {step}: {check.detail} at step {stop}"
