@@ -151,6 +151,28 @@ def test_a_wrong_backward_pass_alone_fails(audited, name):
     assert len(found.failures) == 1
 
 
+@pytest.mark.parametrize(
+    ("forward", "gain", "status"),
+    [
+        (torch.sin, 1.00007, "ok"),
+        (torch.sin, 1.00016, "failed"),
+        (through_numpy(np.float32), 1.007, "ok"),
+        (through_numpy(np.float32), 1.016, "failed"),
+    ],
+)
+def test_how_far_off_a_backward_pass_may_be(audited, forward, gain, status):
+    x = torch.randn(24, 40, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    with audited() as found:
+        function(forward, lambda g, x: gain * g * x.cos())(x).sum().backward()
+    assert [result.status for result in derivatives(found)] == [status]
+
+
+def test_a_gain_in_a_backward_pass_is_named(audited):
+    with audited() as found:
+        WRONG["0.1% off"](torch.randn(24, 40, requires_grad=True)).sum().backward()
+    assert "a gain of 1.001" in found.results[0].reason
+
+
 def test_a_function_can_be_listed_as_known(audited):
     with audited(known=["Custom"]) as found:
         WRONG["straight through"](torch.randn(9, requires_grad=True)).sum().backward()

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from gradgauge.reproducing.saved_case import read_case
 
 plants_kernels = pytest.mark.skipif(torch.__version__ < "2.9", reason="it needs get_kernel")
+_LAYER_NORM = "aten.native_layer_norm_backward"
 
 
 @pytest.fixture
@@ -54,10 +55,21 @@ def test_right_training_passes_and_keeps_its_bits(audited, kind, mode):
     with audited() as found:
         watched = run()
     assert all(map(torch.equal, watched, run()))
-    assert not found.failures
+    # The next test shows that this one is torch's fault.
+    assert set(found.failures) <= ({_LAYER_NORM} if mode == "bfloat16" else set())
     checked = [result for result in found.results if result.status == "ok"]
     assert {r.site["phase"] for r in checked} == {"forward", "backward", "optimizer"}
     assert max(r.site["step"] for r in found.results) <= 3
+
+
+def test_torchs_layer_norm_fails_where_it_sums_its_gradients_in_bfloat16(audited):
+    layer = nn.LayerNorm(32).bfloat16()
+    x, upstream = torch.randn(2, 2048, 32).bfloat16()
+    with audited() as found:
+        layer(x).backward(upstream)
+    right = upstream.double().sum(0)
+    error = (layer.bias.grad - right).norm() / right.norm()
+    assert found.failures == [_LAYER_NORM] * bool(error > torch.finfo(torch.bfloat16).eps)
 
 
 @plants_kernels

@@ -57,7 +57,12 @@ class Kernel:
 
     def screen(self, name: str, got: Tensor) -> Check | None:
         """Return a pass if the result is plainly right."""
-        return screen(name, got, self.exact[name], self._start(name, got))
+        exact, start = self.exact[name], self._start(name, got)
+        # The zeros of an embedding's gradient would make its typical element seem tiny.
+        scattered = scatters(self._operation) and start is None and got.shape == exact.shape
+        if scattered and (touched := got.logical_or(exact)).any():
+            got, exact = got[touched], exact[touched]
+        return screen(name, got, exact, start)
 
     def judge(self, name: str, got: Tensor, left_out: Tensor | None) -> Check:
         """Return the verdict on a result, without the elements that are marked in `left_out`."""
@@ -83,34 +88,10 @@ class Kernel:
             numbers = str([float(x) for x in leaves(inputs) if _is_a_number(x)])
             if numbers not in self._oracles:
                 call = self._call.replacing(inputs)
-                run = partial(self._run, call)
-                self._oracles[numbers] = Oracle(run(), run, partial(self._as_written, call))
+                self._oracles[numbers] = _oracle(self._operation, call, self._dtype, self._mode)
             if numbers not in seen:
                 seen.add(numbers)
                 yield self._oracles[numbers]
-
-    def _run(self, call: Call, rounding: Rounding | None = None) -> Answers:
-        wide = call.with_tensors(self._input(x, rounding) for x in call.tensors().values())
-        return replay.in_float64(self._operation, wide, rounding)
-
-    def _input(self, x: Tensor, rounding: Rounding | None) -> Tensor:
-        wide = widened(x)
-        if rounding and _is_inexact(x) and (rounding.untie or not is_exact(self._operation)):
-            values = torch.view_as_real(wide) if wide.is_complex() else wide
-            moved = rounding.perturb(values.clone(), _REDUCED.get(self._mode, x.dtype.to_real()))
-            masked = masked_places(values)
-            known = values == 0 if masked is None else masked | (values == 0)
-            values.copy_(moved if rounding.untie else values.where(known, moved))
-        return wide
-
-    def _as_written(self, call: Call) -> AsWritten:
-        """A reduced precision may cut its inputs short, which is worse than rounding them."""
-        answers: Answers = {}
-        if self._mode:
-            cut = partial(_cut_short, _REDUCED[self._mode])
-            answers = self._run(call.with_tensors(map(cut, call.tensors().values())))
-        indices = (name for name, x in self.exact.items() if not _is_inexact(x))
-        return AsWritten(answers, dict.fromkeys(indices, self._dtype), widens=True)
 
     def _start(self, name: str, like: Tensor) -> Tensor | None:
         """Return the earlier values of a tensor that the operator updates."""
@@ -126,6 +107,37 @@ class Kernel:
             if (check.error or 0) > _NOTABLE_ERROR and (self._mode or terms > _LONG_SUM):
                 return replace(check, remark=why)
         return check
+
+
+def _oracle(operation: Any, call: Call, dtype: torch.dtype, mode: str) -> Oracle:
+    tensors, reduced = call.tensors().values(), _REDUCED.get(mode)
+
+    def run(rounding: Rounding | None = None) -> Answers:
+        of_inputs = rounding if rounding and (rounding.untie or not is_exact(operation)) else None
+        wide = (_input(x, of_inputs, reduced) for x in tensors)
+        return replay.in_float64(operation, call.with_tensors(wide), rounding)
+
+    def as_written() -> AsWritten:
+        answers: Answers = {}
+        if reduced:  # A card may cut its inputs short, which is worse than rounding them.
+            cut = (widened(_cut_short(x, reduced)) for x in tensors)
+            answers = replay.in_float64(operation, call.with_tensors(cut))
+        indices = (name for name, x in exact.items() if not _is_inexact(x))
+        return AsWritten(answers, dict.fromkeys(indices, dtype), widens=True)
+
+    exact = run()
+    return Oracle(exact, run, as_written)
+
+
+def _input(x: Tensor, rounding: Rounding | None, reduced: torch.dtype | None) -> Tensor:
+    wide = widened(x)
+    if rounding and rounding.source in ("inputs", "both") and _is_inexact(x):
+        values = torch.view_as_real(wide) if wide.is_complex() else wide
+        moved = rounding.perturb(values.clone(), reduced or x.dtype.to_real())
+        masked = masked_places(values)
+        known = values == 0 if masked is None else masked | (values == 0)
+        values.copy_(moved if rounding.untie else values.where(known, moved))
+    return wide
 
 
 def _is_inexact(x: Tensor) -> bool:
@@ -151,6 +163,6 @@ def _held_in(dtype: torch.dtype, x: Any) -> Any:
     return held.to(x.dtype) if isinstance(x, Tensor) else held.item()
 
 
-def _cut_short(dtype: torch.dtype, x: Tensor) -> Tensor:
+def _cut_short(x: Tensor, dtype: torch.dtype) -> Tensor:
     dropped = round(unit_roundoff(dtype) / unit_roundoff(torch.float32))
     return (x.view(torch.int32) & -dropped).view(x.dtype) if x.dtype == torch.float32 else x
