@@ -103,11 +103,11 @@ def test_a_scattering_kernel_must_not_lose_a_term(dtype):
 
 
 def test_a_long_norm_may_lose_its_small_squares_with_a_warning():
-    x = uneven(1024, 1024).flatten()
+    x = torch.randn(1 << 21) * torch.randn(1 << 21)
     lanes = x.square().view(-1, 8).numpy().cumsum(0, dtype="float32")[-1]
     check = verdict(aten.linalg_vector_norm.default, (x,), torch.tensor(lanes).sum().sqrt())
     assert check.status == "ok"
-    assert "a sum of 1,048,576 terms" in check.remark
+    assert "a sum of 2,097,152 terms" in check.remark
 
 
 @pytest.mark.parametrize("held_in", [torch.float64, torch.float32, torch.bfloat16], ids=str)
