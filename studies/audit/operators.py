@@ -19,7 +19,7 @@ from gradgauge.training.settings import Settings
 
 _SAMPLES = 4
 # Many samples lie outside their operator's domain on purpose.
-_TRUE_BY_RULE = (finiteness.NAN, finiteness.NAN_FROM_INFINITY, finiteness.OVERFLOW)
+_TRUE_BY_RULE = set(finiteness.FAULTS) - {finiteness.BROKEN}
 
 
 def audited(operator: Any, dtype: torch.dtype, folder: str) -> Run:

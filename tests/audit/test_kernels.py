@@ -117,6 +117,21 @@ def test_a_kernel_may_hold_a_plain_number_in_any_dtype(held_in):
     assert verdict(aten.mul.Scalar, (x, 0.3), got).status == "ok"
 
 
+@pytest.mark.parametrize("garbage", [math.nan, 1e30])
+def test_what_a_copy_overwrites_does_not_count(garbage):
+    target, source = torch.full((64,), garbage), torch.randn(64)
+    assert verdict(aten.copy_.default, (target, source), source).status == "ok"
+    assert verdict(aten.copy_.default, (target, source), 1.001 * source).status == "failed"
+
+
+@pytest.mark.parametrize(("dtype", "gain"), [(torch.float32, 1.0001), (torch.bfloat16, 1.015)])
+def test_an_interpolation_may_round_its_coordinates_and_weights(dtype, gain):
+    operation, x = aten.upsample_bilinear2d.default, torch.randn(1, 2, 30, 300).to(dtype)
+    got = operation(*(args := (x, [50, 700], False)))
+    assert verdict(operation, args, got).status == "ok"
+    assert verdict(operation, args, (gain * got.double()).to(dtype)).status == "failed"
+
+
 def test_the_copies_of_a_call_are_freed_without_the_garbage_collector():
     x = torch.randn(64)
     alive = weakref.ref(x)

@@ -11,6 +11,7 @@ each way to hold them has an exact answer of its own, and a result is judged by 
 """
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -21,10 +22,11 @@ from torch import Tensor
 
 from gradgauge.core.call import Call
 from gradgauge.core.snapshots import widened
-from gradgauge.core.tensors import finite_l2, masked_places
+from gradgauge.core.tensors import finite_l2, in_blocks, l2, masked_places
 from gradgauge.core.torch_internals import leaves, map_leaves
 from gradgauge.numerics.checks import Check
-from gradgauge.numerics.formats import compute_dtype, unit_roundoff
+from gradgauge.numerics.formats import compute_dtype, typical_rounding, unit_roundoff
+from gradgauge.numerics.noise import typical
 from gradgauge.numerics.noisy import Rounding, is_exact, scatters
 from gradgauge.numerics.oracle import Answers, AsWritten, Oracle, Result
 from gradgauge.numerics.screen import screen
@@ -32,6 +34,7 @@ from gradgauge.subjects.operator import replay
 
 # For each mode that lets a product round its float32 inputs, a dtype with as many digits.
 _REDUCED = {"TF32": torch.float16, "HF32": torch.float16, "bfloat16": torch.bfloat16}
+_INTERPOLATES = re.compile(r"_?upsample_(?!nearest)")
 # A pass gets a warning beyond this error, if a reduced precision or a long sum explains it.
 _NOTABLE_ERROR, _LONG_SUM = 1e-4, 4096
 _NOISY_ELEMENTS = 1 << 24  # The noisy runs of one call keep this many, beside the script's memory.
@@ -57,7 +60,7 @@ class Kernel:
 
     def screen(self, name: str, got: Tensor) -> Check | None:
         """Return a pass if the result is plainly right."""
-        exact, start = self.exact[name], self._start(name, got)
+        exact, start = self.exact[name], self._start(name)
         # The zeros of an embedding's gradient would make its typical element seem tiny.
         scattered = scatters(self._operation) and start is None and got.shape == exact.shape
         if scattered and (touched := got.logical_or(exact)).any():
@@ -75,7 +78,8 @@ class Kernel:
         adds = scatters(self._operation)
         elements = sum(map(Tensor.numel, self.exact.values()))
         result = Result(
-            name, got, pick, self._start(name, got), 1 + adds, may_cancel=adds, pooled=True,
+            name, got, pick, self._start(name), 1 + adds, may_cancel=adds, pooled=True,
+            least=partial(self._error_of_own_weights, got),
             most_runs=max(_NOISY_ELEMENTS / max(elements, 1), 2),
         )  # fmt: skip
         return self._with_warning(oracle.judge(result), got)
@@ -93,11 +97,22 @@ class Kernel:
                 seen.add(numbers)
                 yield self._oracles[numbers]
 
-    def _start(self, name: str, like: Tensor) -> Tensor | None:
-        """Return the earlier values of a tensor that the operator updates."""
-        before = self._tensors.get(name.removesuffix(replay.AFTER))
-        updated = before is not None and before.shape == like.shape and not name.startswith("out")
-        return before if updated else None
+    def _start(self, name: str) -> Tensor | None:
+        """Return a tensor's earlier values if the operator updates them, and does not replace them."""
+        before, exact = self._tensors.get(name.removesuffix(replay.AFTER)), self.exact[name]
+        if before is None or before.shape != exact.shape or not _is_inexact(before):
+            return None
+        blocks = in_blocks(exact.reshape(-1), before.reshape(-1))
+        return before if math.hypot(*(l2(new - old) for new, old in blocks)) < l2(exact) else None
+
+    def _error_of_own_weights(self, got: Tensor) -> float:
+        """An interpolation finds its weights from coordinates in float32, and rounds them."""
+        if not _INTERPOLATES.match(self._operation.__name__):
+            return 0.0
+        tensors = [got, *self._tensors.values()]
+        longest = max(max(x.shape[2:], default=1) for x in tensors)
+        share = longest * typical_rounding(compute_dtype(got.dtype)) + unit_roundoff(got.dtype)
+        return share * max(float(typical(x.double(), None)) for x in tensors)
 
     def _with_warning(self, check: Check, got: Tensor) -> Check:
         if check.status == "ok" and got.dtype == torch.float32:
