@@ -74,6 +74,14 @@ def test_tf32_gets_a_warning_and_does_not_excuse_bfloat16():
     assert verdict(operation, args, coarser, "TF32").status == "failed"
 
 
+TERMS = {
+    "uneven": uneven,
+    "positive": torch.rand,
+    "equal": lambda *shape: torch.full(shape, 0.1),
+    "equal rows": lambda rows, columns: torch.randn(columns).repeat(rows, 1),
+}
+
+
 def added_atomically(table, indices, rows):
     """Add in any order, and round each partial sum to the table's dtype."""
     table = table.clone()
@@ -83,9 +91,9 @@ def added_atomically(table, indices, rows):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("terms", [uneven, torch.rand, lambda *shape: torch.full(shape, 0.1)])
+@pytest.mark.parametrize("terms", TERMS)
 def test_a_scattering_kernel_may_add_in_any_order_in_its_own_dtype(dtype, terms):
-    rows, table = terms(600, 48).to(dtype), torch.zeros(64, 48, dtype=dtype)
+    rows, table = TERMS[terms](600, 48).to(dtype), torch.zeros(64, 48, dtype=dtype)
     indices = (63 * torch.rand(600) ** 4).long()  # As with tokens, a few are frequent.
     got = added_atomically(table, indices, rows)
     assert verdict(aten.index_add.default, (table, 0, indices, rows), got).passed
@@ -102,8 +110,15 @@ def test_a_scattering_kernel_must_not_lose_a_term(dtype):
     assert verdict(aten.index_add.default, (table, 0, indices, rows), got).status == "failed"
 
 
+def test_frequent_indices_do_not_excuse_a_gain():
+    rows, table = torch.randn(600, 48).bfloat16(), torch.zeros(64, 48).bfloat16()
+    indices = (63 * torch.rand(600) ** 4).long()
+    got = 1.12 * added_atomically(table, indices, rows)
+    assert verdict(aten.index_add.default, (table, 0, indices, rows), got).status == "failed"
+
+
 def test_a_long_norm_may_lose_its_small_squares_with_a_warning():
-    x = torch.randn(1 << 21) * torch.randn(1 << 21)
+    x = torch.randn(1 << 21) * torch.where(torch.rand(1 << 21) < 0.1, 1, 0.01)
     lanes = x.square().view(-1, 8).numpy().cumsum(0, dtype="float32")[-1]
     check = verdict(aten.linalg_vector_norm.default, (x,), torch.tensor(lanes).sum().sqrt())
     assert check.status == "ok"
@@ -130,6 +145,14 @@ def test_an_interpolation_may_round_its_coordinates_and_weights(dtype, gain):
     got = operation(*(args := (x, [50, 700], False)))
     assert verdict(operation, args, got).status == "ok"
     assert verdict(operation, args, (gain * got.double()).to(dtype)).status == "failed"
+
+
+def test_a_mean_of_embeddings_may_round_its_weight(audited):
+    table = torch.randn(64, 512).bfloat16().requires_grad_()
+    with audited() as found:
+        means = torch.nn.functional.embedding_bag(torch.randint(64, (20, 30)), table)
+        means.backward(torch.randn_like(means))
+    assert [result.status for result in found.of("aten._embedding_bag_backward")] == ["ok"]
 
 
 def test_the_copies_of_a_call_are_freed_without_the_garbage_collector():

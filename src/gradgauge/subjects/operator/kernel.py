@@ -12,7 +12,7 @@ each way to hold them has an exact answer of its own, and a result is judged by 
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -25,7 +25,7 @@ from gradgauge.core.snapshots import widened
 from gradgauge.core.tensors import finite_l2, in_blocks, l2, masked_places
 from gradgauge.core.torch_internals import leaves, map_leaves
 from gradgauge.numerics.checks import Check
-from gradgauge.numerics.formats import compute_dtype, typical_rounding, unit_roundoff
+from gradgauge.numerics.formats import compute_dtype, unit_roundoff
 from gradgauge.numerics.noise import typical
 from gradgauge.numerics.noisy import Rounding, is_exact, scatters
 from gradgauge.numerics.oracle import Answers, AsWritten, Oracle, Result
@@ -34,7 +34,7 @@ from gradgauge.subjects.operator import replay
 
 # For each mode that lets a product round its float32 inputs, a dtype with as many digits.
 _REDUCED = {"TF32": torch.float16, "HF32": torch.float16, "bfloat16": torch.bfloat16}
-_INTERPOLATES = re.compile(r"_?upsample_(?!nearest)")
+_MAKES_WEIGHTS = re.compile(r"_?(upsample_(?!nearest)|embedding_bag)")
 # A pass gets a warning beyond this error, if a reduced precision or a long sum explains it.
 _NOTABLE_ERROR, _LONG_SUM = 1e-4, 4096
 _NOISY_ELEMENTS = 1 << 24  # The noisy runs of one call keep this many, beside the script's memory.
@@ -79,7 +79,6 @@ class Kernel:
         elements = sum(map(Tensor.numel, self.exact.values()))
         result = Result(
             name, got, pick, self._start(name), 1 + adds, may_cancel=adds, pooled=True,
-            least=partial(self._error_of_own_weights, got),
             most_runs=max(_NOISY_ELEMENTS / max(elements, 1), 2),
         )  # fmt: skip
         return self._with_warning(oracle.judge(result), got)
@@ -98,21 +97,12 @@ class Kernel:
                 yield self._oracles[numbers]
 
     def _start(self, name: str) -> Tensor | None:
-        """Return a tensor's earlier values if the operator updates them, and does not replace them."""
+        """Return what an overwritten tensor held before, if most of that is still in it."""
         before, exact = self._tensors.get(name.removesuffix(replay.AFTER)), self.exact[name]
         if before is None or before.shape != exact.shape or not _is_inexact(before):
             return None
         blocks = in_blocks(exact.reshape(-1), before.reshape(-1))
         return before if math.hypot(*(l2(new - old) for new, old in blocks)) < l2(exact) else None
-
-    def _error_of_own_weights(self, got: Tensor) -> float:
-        """An interpolation finds its weights from coordinates in float32, and rounds them."""
-        if not _INTERPOLATES.match(self._operation.__name__):
-            return 0.0
-        tensors = [got, *self._tensors.values()]
-        longest = max(max(x.shape[2:], default=1) for x in tensors)
-        share = longest * typical_rounding(compute_dtype(got.dtype)) + unit_roundoff(got.dtype)
-        return share * max(float(typical(x.double(), None)) for x in tensors)
 
     def _with_warning(self, check: Check, got: Tensor) -> Check:
         if check.status == "ok" and got.dtype == torch.float32:
@@ -137,6 +127,8 @@ def _oracle(operation: Any, call: Call, dtype: torch.dtype, mode: str) -> Oracle
         if reduced:  # A card may cut its inputs short, which is worse than rounding them.
             cut = (widened(_cut_short(x, reduced)) for x in tensors)
             answers = replay.in_float64(operation, call.with_tensors(cut))
+        elif _MAKES_WEIGHTS.match(operation.__name__):
+            answers = {name: _with_rounded_weights(x, tensors, dtype) for name, x in exact.items()}
         indices = (name for name, x in exact.items() if not _is_inexact(x))
         return AsWritten(answers, dict.fromkeys(indices, dtype), widens=True)
 
@@ -153,6 +145,16 @@ def _input(x: Tensor, rounding: Rounding | None, reduced: torch.dtype | None) ->
         known = values == 0 if masked is None else masked | (values == 0)
         values.copy_(moved if rounding.untie else values.where(known, moved))
     return wide
+
+
+def _with_rounded_weights(exact: Tensor, inputs: Iterable[Tensor], dtype: torch.dtype) -> Tensor:
+    """A weighted mean rounds its weights, which it may find from coordinates in float32."""
+    if not exact.is_floating_point():
+        return exact
+    tensors = [exact, *(x.double() for x in inputs if x.is_floating_point())]
+    longest = max(max(x.shape[2:], default=1) for x in tensors)
+    size = max(float(typical(x, None)) for x in tensors)
+    return exact * (1 + unit_roundoff(dtype)) + longest * unit_roundoff(compute_dtype(dtype)) * size
 
 
 def _is_inexact(x: Tensor) -> bool:
