@@ -91,9 +91,12 @@ def test_a_declared_tolerance_replaces_the_judges_tests():
     assert not check_of(declared_sgd(1.003, 3, tolerance=2e-3), "steady", "drift").passed
 
 
-def test_the_gain_that_an_update_may_have():
-    assert check_of(declared_sgd(1, 1), "steady", "drift").status == "ok"
-    assert check_of(declared_sgd(1 + 3e-5, 1), "steady", "drift").cause == "gain"
+@pytest.mark.parametrize(("gain", "cause"), [(1.000015, None), (1.00003, "gain")])
+def test_the_gain_that_an_update_may_have(gain, cause):
+    """It lies far below the rounding of the weights, so only the test of the bias sees it."""
+    inputs = {"weights": [1 + 0.1 * randn(20_000)], "history": [5e-4 * randn(1, 20_000, seed=1)]}
+    routine = replace(declared_sgd(gain, 1), workloads=[Workload("small", lambda _: inputs)])
+    assert check_of(routine, "small", "drift").cause == cause
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from gradgauge.core.tensors import finite_l2, magnitudes
+from gradgauge.core.tensors import finite_l2, magnitudes, ratio
 from gradgauge.core.torch_internals import decomposition, leaves, map_tensors, written_names
 from gradgauge.numerics import policy
 from gradgauge.numerics.attention import attention, attention_backward
@@ -47,6 +47,7 @@ _EXACT = re.compile(
 )
 _FUSED = re.compile(
     r"\w*(_norm|softmax|loss|entropy|gelu|silu|mish|elu|glu|softplus|hardswish|logsumexp|"
+    r"renorm|_euclidean_dist|"
     r"log_sigmoid_forward|(sigmoid|tanh)(?=_backward))(_backward|_backward_data|_with_logits)?"
 )
 _OWN_FORMULAS: dict[str, Callable[..., Any]] = {
@@ -195,12 +196,19 @@ class Rounding:
         if not (given and made):
             return
         terms, accumulator = [_terms(given, x) for x in made], self.accumulator
+        one_way = terms
         if scatters(operation):  # On inputs of 1 it counts its own terms.
             ones = _floats(run(*_map_floats(torch.ones_like, inputs)))
             terms, accumulator = [max(float(x.max()), 1) for x in ones], self.dtype
+            # Terms of mixed signs never build up a sum that swallows the next ones.
+            unsigned = _floats(run(*_map_floats(torch.abs, inputs)))
+            alike = (
+                ratio(finite_l2(x), finite_l2(y)) for x, y in zip(made, unsigned, strict=False)
+            )
+            one_way = [n * min(share, 1) for n, share in zip(terms, alike, strict=False)]
         walks = [typical_rounding(accumulator) * math.sqrt(n / 2) for n in terms]
         power = 2 if _SUMS_SQUARES.fullmatch(operation.overloadpacket.__name__) else 1
-        drifts = [max(_one_way_error(x, power, n, accumulator) for x in given) for n in terms]
+        drifts = [max(_one_way_error(x, power, n, accumulator) for x in given) for n in one_way]
         if max(*walks, *drifts) < typical_rounding(self.dtype):
             return
         if torch.Tag.nondeterministic_seeded not in operation.tags:
