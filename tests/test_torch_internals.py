@@ -60,7 +60,8 @@ def test_negating_a_list():
 @needs_the_stand_in
 def test_a_back_end_over_host_memory(tmp_path):
     (tmp_path / "probe.py").write_text(
-        "import torch\nfrom gradgauge import devices, torch_internals as private\n"
+        "import torch\nfrom gradgauge import devices\n"
+        "from gradgauge.core import torch_internals as private\n"
         "print(private.custom_backend_name())\ndevices.open_device('npu-standin')\n"
         "print(private.custom_backend_name(), private.empty_backend_tensor(torch.half).device.type,"
         " private.storage_at(8, 'npu:0', 4).nbytes())"

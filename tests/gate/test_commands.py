@@ -243,7 +243,7 @@ def test_format_version_1_opens_whole():
     stored = FIXTURES / "comparison-v1.json"
     reopened = json.loads(read_comparison(stored).to_json())
     for case in reopened["cases"]:
-        assert case["thresholds"].pop("results") == 1e-4
+        assert case["thresholds"].pop("results") is None
         for check in case["base"]["checks"] + case["head"]["checks"]:
             assert check.pop("status") == ("ok" if check["bound_used"] <= 1 else "failed")
     assert reopened == json.loads(stored.read_text())

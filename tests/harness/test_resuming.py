@@ -3,11 +3,13 @@
 import os
 import shutil
 import subprocess
+import sys
 import venv
 
 import pytest
 
 import gradgauge as package
+from gradgauge.results.watching import present_digest
 from support import ROOT, lend_dependencies, make_project
 
 SUITE = """
@@ -57,6 +59,12 @@ def verify(tmp_path, site):
         return subprocess.run(command, cwd=project, capture_output=True, text=True, timeout=600)
 
     return invoke
+
+
+def test_a_digest_does_not_depend_on_what_this_process_has_imported(monkeypatch, tmp_path):
+    before = present_digest("the package _alias", tmp_path)
+    monkeypatch.setitem(sys.modules, "_alias", pytest)  # As Cython's shared utilities do.
+    assert present_digest("the package _alias", tmp_path) == before
 
 
 def test_a_reinstalled_package_is_measured_again(verify, site):

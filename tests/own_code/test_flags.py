@@ -125,7 +125,7 @@ def test_a_function_is_held_to_its_values_and_gradients(gradgauge, folder, name,
         "--inputs=x.safetensors",
     ]
     finished = gradgauge("verify", *flags, cwd=folder)
-    assert (finished.status, "gradient of x: " in finished.out) == (status, bool(status))
+    assert (finished.status, "\n  gradient of x: " in finished.out) == (status, bool(status))
 
 
 def test_built_in_routines_take_captured_inputs(gradgauge, folder):

@@ -76,7 +76,7 @@ def test_a_known_failure_excuses_no_other_check(gradgauge, folder):
     assert (known.status, "It reuses them." in known.out) == (0, True)
     assert package.load(folder / "reports/verify").known.iloc[0] == "It reuses them."
     wrong = gradgauge(*flags, "--against=torch.optim:Adam", cwd=folder)
-    assert (wrong.status, "drift: at step" in wrong.out) == (1, True)
+    assert (wrong.status, "at step 1, weights" in wrong.out) == (1, True)
 
 
 def test_namesakes_and_replay(gradgauge, folder):

@@ -29,6 +29,8 @@ from gradgauge.results.folder import PAGE_NAME, RUN_FILES, RunFolder, claimed
 from gradgauge.results.records import Result, unused_skips, why_not_vouched
 from gradgauge.results.tables import Tables
 
+Batch = tuple[list[Result], dict[str, str]]  # With the files that the workers have imported.
+
 
 def run(
     selection: Selection, quick: bool, cards: str | None, ray: str | None, **common: Any
@@ -140,35 +142,32 @@ def _measure(
 
         environment, timed = Environment(source, timeout=timeout), command == "run"
 
-        def on_this_host() -> Generator[list[Result], None, None]:
+        def on_this_host() -> Generator[Batch, None, None]:
             # One device after the other, so that nothing runs beside a timing on the CPU.
             for device, own in by_device(left).items():
                 workers, cards = jobs.get(device, 1), plan.cards.get(device, 1)
                 with Pool(
                     environment, plan.routines, own, request, workers, timed, starting, cards
                 ) as pool:
-                    for results in pool:
-                        folder.watch(pool.files)
-                        yield results
+                    yield from ((results, pool.files) for results in pool)
 
-        def on_the_cluster(address: str) -> Generator[list[Result], None, None]:
+        def on_the_cluster(address: str) -> Generator[Batch, None, None]:
             with closing(evaluate_on(address, environment, left, request, timed)) as answers:
                 for results, digests, machine in answers:
-                    folder.watch(digests)
                     if results:
                         starting(Group(results[0].setting, (), results[0].seed))
                         run.place(results, machine)
-                    yield results
+                    yield results, digests
 
         batches = on_this_host() if plan.ray is None else on_the_cluster(plan.ray)
         try:
             with progress, closing(batches):
-                for results in batches:
+                for results, imported in batches:
                     for result in results:
                         result.flags = plan.flags or None
                         result.saved_case = result.saved_case or source.saved_case
                     known.excuse(results, entries)
-                    folder.add(results)
+                    folder.add(results, imported)
                     if fail_fast and any(result.fails_the_run for result in results):
                         break
         except KeyboardInterrupt:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from gradgauge.cases import Filters, Group, is_named, select, usual_jobs
+from gradgauge.core.call import DTYPES
 from gradgauge.core.errors import UsageError
 from gradgauge.declarations.project import Project
 from gradgauge.declarations.routine import Routine
@@ -136,7 +137,8 @@ def further_groups(
             (replace(setting, dtype=dtype, threads=1), name)
             for dtype in workload.dtypes[1:]
             for name in group.variants
-            if routine.variant(name).runs(workload, dtype, setting.device)
+            # Little code takes float8, so it is checked only where the user has asked for it.
+            if dtype in DTYPES and routine.variant(name).runs(workload, dtype, setting.device)
         ]
     return as_groups(
         [

@@ -107,14 +107,16 @@ class Rounding:
         self._random = random.Random(seed)
         self._additions = WeakKeyDictionary[Any, int]()  # How many in a row made each storage.
 
-    def perturb(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    def perturb(
+        self, x: Tensor, dtype: torch.dtype | None = None, *, keeps_zeros: bool = False
+    ) -> Tensor:
         """Give a float64 input the error of one rounding to `dtype`, in place, and return it."""
         if self.source in ("inputs", "both") and _is_dense_float(x):
             values, dtype = x.detach(), dtype or self.dtype
             if self.untie:
                 values.clamp_(-_ALMOST_INFINITE, _ALMOST_INFINITE)
             size = values.abs().nan_to_num_(0, 0, 0)
-            if not values.all():
+            if not (keeps_zeros or values.all()):
                 size = size.where(values != 0, _NUDGE * magnitudes(values))
             values.addcmul_(
                 size, self._errors(x), value=self._gain(dtype) * typical_rounding(dtype)

@@ -150,8 +150,10 @@ def sharpness(tables: Tables) -> Iterator[tuple[Any, str]]:
             continue
         # A fault shows in whichever case sees it best.
         gain, element = own.smallest_gain.min(), own.smallest_element.min()
-        faults = [f"a gain of {_percent(gain)}"]
-        faults += [f"one element {_percent(element)} off"] * bool(0 < element < 1)
+        sizes = {"a gain of {}": gain, "one element {} off": element}
+        # A result of zeros has no gain.
+        if not (faults := [text.format(_percent(x)) for text, x in sizes.items() if 0 < x < 1]):
+            continue
         names = [case.routine, *[case.variant] * (case.routine in several), case.dtype]
         names += [*[case.device] * (case.device != "cpu"), case.quantity]
         yield case, f"{', '.join(names)}: {' or '.join(faults)} would have failed"

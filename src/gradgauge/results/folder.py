@@ -80,22 +80,18 @@ class RunFolder:
     def path(self) -> Path:
         return self._out if self.run.complete else self._unfinished
 
-    def watch(self, files: Mapping[str, str]) -> None:
-        """Note the files that a worker has imported.
-
-        Any digest that is missing is computed here.
-        """
-        for name in sorted(files.keys() - self.run.files.keys()):
-            self.run.files[name] = files[name] or present_digest(name, self._out)
-
-    def add(self, results: list[Result]) -> None:
+    def add(self, results: list[Result], files: Mapping[str, str]) -> None:
+        """Take a worker's results, and the files that it has imported with any known digests."""
+        self.run.files = dict(files) | self.run.files
         self.run.results += results
         self._texts |= {result.key: store.case_json(result) for result in results}
+        self._complete_the_digests()  # That is slow, and Ctrl-C during it must not lose results.
         if len(self._texts) > self._saved and (start := time.monotonic()) >= self._next_save:
             self.save()
             self._next_save = start + (time.monotonic() - start) / _SHARE_FOR_SAVING
 
     def save(self) -> None:
+        self._complete_the_digests()
         texts = (self._texts[result.key] for result in self.run.results)
         write_atomically(self.path / store.FILE_NAME, self.run.to_json(texts))
         self._saved = len(self._texts)
@@ -106,6 +102,10 @@ class RunFolder:
                 (self._unfinished / name).unlink(missing_ok=True)
             with suppress(OSError):
                 self._unfinished.rmdir()
+
+    def _complete_the_digests(self) -> None:
+        for name in [name for name, digest in self.run.files.items() if not digest]:
+            self.run.files[name] = present_digest(name, self._out)
 
     def _resume(self, earlier: store.Run, folder: Path) -> None:
         run = self.run

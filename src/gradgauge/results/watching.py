@@ -6,10 +6,10 @@ name is stored with a digest, and a run can be resumed only while all of them st
 
 import hashlib
 import os
+import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 
 from gradgauge.core.files import digest, relative_name
@@ -42,10 +42,12 @@ def present_digest(name: str, out: Path) -> str:
 
 
 def _places(package: str) -> list[str]:
-    with suppress(ImportError, ValueError):
-        if spec := find_spec(package):
-            file = [spec.origin] if spec.origin else []
-            return sorted(set(spec.submodule_search_locations or file))
+    # `importlib.util.find_spec` would answer otherwise once this process has imported the package.
+    for finder in sys.meta_path:
+        with suppress(ImportError, ValueError):
+            if spec := finder.find_spec(package, None):
+                file = [spec.origin] if spec.origin else []
+                return sorted(set(spec.submodule_search_locations or file))
     return []
 
 

@@ -97,9 +97,12 @@ class FunctionRuns:
         bound = self._differentiator(load, call.to("cpu", torch.float64), calling)
         if rounding and example:
             bound.perturb = rounding.perturb
+            arguments = Call(bound.call.inputs).tensors()
             for path, x in bound.call.tensors().items():
                 if path in example.perturbed:  # A lone number is a constant, which stays wide.
-                    rounding.perturb(x, None if x.dim() else compute_dtype(rounding.dtype))
+                    dtype = None if x.dim() else compute_dtype(rounding.dtype)
+                    is_a_buffer = not (x.requires_grad or path in arguments)
+                    rounding.perturb(x, dtype, keeps_zeros=is_a_buffer)
         dtypes = self._random_dtypes(act, call) if self.random else ()
         self.seed()
         with in_float64(dtypes, rounding) if example else nullcontext():

@@ -130,8 +130,9 @@ class Reference:
             slack=at.slack,
             travelled=at.travelled,
             most_runs=min(most_runs, affordable),
-            **{"tolerance": self.standard.tolerance} | how,
+            tolerance=self.standard.tolerance,
         )
+        result = replace(result, **how)
         if not all_finite(got):  # No noise excuses that.
             check = at.oracle.judge(replace(result, most_runs=0))
             if isinstance(check, NotFinite) and (is_trusted or not self._trusted_breaks_by(stop)):
