@@ -76,7 +76,7 @@ def one_of_500_elements(size):
 
 
 def one_element_beside_misrounded_ones(size):
-    return last_places_off(size, misrounded=560)
+    return last_places_off(size, misrounded=170)
 
 
 def one_noisy_element(size):
@@ -153,3 +153,26 @@ def test_a_fault_passes_once_the_constant_is_loosened(name, monkeypatch):
     assert fault(size).status != "ok"
     monkeypatch.setattr(policy, name, factor * getattr(policy, name))
     assert fault(size).status == "ok"
+
+
+def rows_with_shared_noise(rows, gain, scatter):
+    """Each row of the noisy runs is off by one rounding, and of the result by `scatter` of one."""
+    exact, unit = values(rows * 256).view(rows, 256), typical_rounding(HALF)
+    lots = torch.Generator().manual_seed(1)
+    own, *runs = unit * exact * torch.randn(13, rows, 1, generator=lots, dtype=torch.float64)
+    got = (exact * (1 + gain * unit) + scatter * own).to(HALF)
+    return judge("value", got, exact, Noise(HALF, samples=[runs]))
+
+
+def test_a_bias_is_excused_only_as_far_as_the_rows_scatter():
+    assert rows_with_shared_noise(256, gain=0.2, scatter=1).status == "ok"
+    assert rows_with_shared_noise(256, gain=0.2, scatter=0).cause == "gain"
+    assert rows_with_shared_noise(1, gain=1, scatter=0).status == "ok"
+
+
+@pytest.mark.parametrize("cancels", [False, True])
+def test_a_small_element_is_held_to_its_own_last_place_unless_its_terms_cancel(cancels):
+    exact = values(10_000) * (1 - 0.99 * first(10_000))
+    runs = [typical_rounding(HALF) * (torch.ones_like(exact) if cancels else exact)]
+    got = (exact + 3 * last_place(exact, HALF) * first(10_000)).to(HALF)
+    assert judge("value", got, exact, Noise(HALF, samples=[runs])).passed == cancels

@@ -13,6 +13,7 @@ from gradgauge.numerics.formats import HALF_DTYPES, is_narrow, last_place, name_
 
 _FEW = 1 / 3  # A fault in more than this share of the elements is no longer described by its place.
 _EXPLAINED = 1 / 4  # A pattern explains an error if it leaves less than this share of it.
+_FAR_OFF = 1e6  # So many times an element's size is no longer given as a percentage.
 _NUMBERS = "one two three four five six seven eight nine".split()  # noqa: SIM905
 
 
@@ -77,7 +78,8 @@ def _elements(got: Tensor, error: Tensor, signal: Tensor, wrong: Tensor) -> Diag
     # Small elements with the same fault may lie within their limits.
     alike = wrong | ((shares > share / 2) & (error.abs() > last_place(signal, got.dtype)))
     wrong = alike if alike.sum() <= 4 * wrong.sum() else wrong
-    how = f"{_figure(100 * share)}% off" if math.isfinite(share) else "should be 0"
+    how = f"{_figure(100 * share)}% off" if share < _FAR_OFF else "should be nearly 0"
+    how = how if math.isfinite(share) else "should be 0"
     how = how if got.double()[wrong].any() else "0"
     verb = "" if how.startswith("should") else "is " if wrong.sum() == 1 else "are "
     return Diagnosis("elements", f"{_places(wrong)} {verb}{how}")

@@ -136,7 +136,10 @@ class _Sums:
     usual: _Peak = field(default_factory=_Peak)
     if_rounded_once: _Peak = field(default_factory=_Peak)
     needed_rounding: int = 0
+    different: int = 0  # How many different values those are, at least.
     misrounded: int = 0
+    last_rounding: float = 0.0  # The sums of squares of a correct rounding's errors...
+    earlier: float = 0.0  # ...and of what the result's errors have beyond those.
     along: Tensor = _ZERO  # Each error and noisy run, times each pattern of a bias.
     patterns: Tensor = _ZERO
     products: Tensor = _ZERO  # Of the noisy runs with each other.
@@ -233,7 +236,7 @@ class Assessment:
     @property
     def _peak(self) -> _Peak:
         sums = self._sums
-        enough = sums.needed_rounding >= policy.FEWEST_TO_SHOW_ONE_ROUNDING
+        enough = sums.different >= policy.FEWEST_TO_SHOW_ONE_ROUNDING
         rounded_once = enough and sums.misrounded <= policy.MISROUNDED_SHARE * sums.needed_rounding
         return sums.if_rounded_once if rounded_once and self._noise.roundings == 1 else sums.usual
 
@@ -258,9 +261,11 @@ class Assessment:
         shares = (sums.along / (count * sums.patterns).sqrt()).nan_to_num_(0, 0, 0).abs_()
         # Correct rounding is itself biased on values that are bunched together.
         found, runs = shares[:2].amin(0), iter(shares[2:])
-        spreads = [torch.full_like(found, math.sqrt(self._noise.roundings / count))]
-        spreads += [spread_of([next(runs) for _ in source]) for source in self._noise.sources]
-        limits = spreads_allowed(len(found)) * torch.stack(spreads).amax(0)
+        spreads = [spread_of([next(runs) for _ in source]) for source in self._noise.sources]
+        allowed = spreads_allowed(len(found))
+        limits = allowed * torch.stack([torch.zeros_like(found), *spreads]).amax(0)
+        limits = self._within_the_scatter(limits, found)
+        limits.clamp_min_(allowed * math.sqrt(self._noise.roundings / count))
         of_a_gain = math.sqrt(float(sums.patterns[0]) / count)
         if is_narrow(self._dtype) or is_narrow(self._noise.dtype):
             limits.clamp_min_(policy.BIAS_ROUNDINGS)
@@ -270,6 +275,20 @@ class Assessment:
         worst = float((found / limits).max())
         meaning = "the bias that is allowed, in roundings"
         return Outcome(worst * float(limits[0]), float(limits[0]), of_a_gain, meaning)
+
+    def _within_the_scatter(self, limits: Tensor, found: Tensor) -> Tensor:
+        """Lower the limits on the bias for a result that shows few earlier roundings.
+
+        Roundings that rows share leave a bias by chance, but they also scatter the rows. A result
+        that scatters a tenth as much as one such rounding can have only a tenth of its bias.
+        """
+        if not (rounding := math.sqrt(self._sums.last_rounding / self._count)):
+            return limits
+        scatter = (self._sums.earlier / self._count - found.square()).clamp_min_(0).sqrt_()
+        share = limits / rounding
+        lower = share * scatter / (1 - share.square()).sqrt()
+        # With few rows, chance can put all of the error into the bias.
+        return limits.minimum(lower).where(policy.ESTIMATION_MARGIN * share < 1, limits)
 
     def _block(self, where: slice) -> _Block:
         noise, exact, signal = self._noise, self._exact[where], self._signal[where]
@@ -307,7 +326,13 @@ class Assessment:
             # A value that the dtype nearly holds comes out right however often it is rounded.
             needed = of_rounding.abs() > last_place(block.exact, self._dtype) / 8
             sums.needed_rounding += int(needed.sum())
+            if sums.different < policy.FEWEST_TO_SHOW_ONE_ROUNDING:  # Equal values round alike.
+                some = block.exact[needed][: 16 * policy.FEWEST_TO_SHOW_ONE_ROUNDING]
+                sums.different = max(sums.different, len(some.abs().float().unique()))
             sums.misrounded += int((needed & (block.error != of_rounding)).sum())
+            last = _squares(of_rounding / block.floor)
+            sums.last_rounding += last
+            sums.earlier += _squares(block.error / block.floor) - last
             sums.if_rounded_once.add(block, self._limits_if_rounded_once(block, limits))
         # The patterns are a gain, a drift away from zero and a drift upwards.
         patterns = torch.stack([block.signal / block.floor, block.exact.sign(), block.floor.sign()])
@@ -323,10 +348,14 @@ class Assessment:
 
     def _limits_if_rounded_once(self, block: _Block, usual: Tensor) -> Tensor:
         noise = self._noise
-        spacing = last_place(block.exact, self._dtype).clamp_min_(
-            last_place(block.size, noise.dtype)
-        )
+        # A small element is held to its own last place, unless it is small because terms cancel.
+        size = block.exact.abs()
+        own = size * (policy.WELL_CONDITIONED * typical_rounding(noise.dtype))
+        for run in self._runs:
+            size = size.where(run[block.where].abs() <= own, block.size)
+        spacing = last_place(block.exact, self._dtype).clamp_min_(last_place(size, noise.dtype))
         limits = spacing.clamp_min_(noise.smallest(self._dtype)).mul_(policy.ROUNDED_ONCE_ULPS)
+        limits.clamp_min_(block.size * (policy.ELEMENT_ROUNDINGS * Noise(torch.float32).share()))
         if noise.trusted is not None:
             limits.clamp_min_(noise.trusted.reshape(-1)[block.where].abs() * policy.NORM_LIMIT)
         plain = block.spread <= policy.WELL_CONDITIONED * block.floor

@@ -39,9 +39,10 @@ NORM_LUCK = 3
 # Any element may be off by this many roundings of the larger of itself and a typical element.
 ELEMENT_ROUNDINGS = 20
 # If all but this share of a narrow result is correctly rounded, it was computed in a wider dtype
-# and rounded once. A second rounding would move a quarter of the elements.
-MISROUNDED_SHARE = 0.1
-# Fewer elements cannot show that, since a result that was rounded twice could be lucky in all.
+# and rounded once. A second rounding moves a quarter of the elements that it reaches, and it may
+# reach only some of them.
+MISROUNDED_SHARE = 0.03
+# Fewer different values cannot show that, since two roundings could be lucky in all of them.
 FEWEST_TO_SHOW_ONE_ROUNDING = 256
 # The other elements of such a result may be off by what two roundings can do, in last places...
 ROUNDED_ONCE_ULPS = 1.5
