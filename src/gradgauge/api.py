@@ -14,6 +14,7 @@ from torch import Tensor
 from gradgauge.cases import Filters, select
 from gradgauge.core.errors import UsageError
 from gradgauge.core.files import relative_name
+from gradgauge.core.seeds import random_state_kept
 from gradgauge.core.tensor_files import as_inputs, read_inputs
 from gradgauge.declarations.project import Project, find_project
 from gradgauge.declarations.routine import FunctionRoutine, OptimizerRoutine, Routine
@@ -26,8 +27,10 @@ from gradgauge.results.records import Result, why_not_vouched
 from gradgauge.results.store import Run
 from gradgauge.results.tables import Tables
 from gradgauge.subjects.driver import SKIPPED
-from gradgauge.subjects.function.declaring import declare_function, examine_function
-from gradgauge.subjects.operator.sandbox import random_state_kept
+from gradgauge.subjects.function import kernelbench
+from gradgauge.subjects.function.declaring import declare_function
+from gradgauge.subjects.function.examining import examine_function
+from gradgauge.subjects.function.subject import Function
 from gradgauge.subjects.optimizer.declaring import declare_optimizer
 from gradgauge.subjects.targets import Target, Targets
 from gradgauge.training.auditor import Auditor
@@ -72,25 +75,31 @@ def optimizer_routine(
 
 
 def function_routine(
-    function: Target,
-    inputs: Mapping[str, Any] | Sequence[Any] | Tensor | str | os.PathLike[str],
+    function: Target | Sequence[Target],
+    inputs: Mapping[str, Any] | Sequence[Any] | Tensor | Target | os.PathLike[str] | None = None,
     *,
     against: Target | None = None,
     options: Mapping[str, Any] | None = None,
+    valid: Target | None = None,
+    sweep: Mapping[str, Sequence[int]] | None = None,
     tolerance: float | None = None,
     skip: Names = (),
 ) -> FunctionRoutine:
     """Declare a routine for any function or module, as `--function` does.
 
-    Hard values, shapes, memory layouts and ways of calling are derived from the one example.
+    Hard values, shapes, options, memory layouts and ways of calling are derived from one example.
 
     Args:
-        function: The function or `nn.Module` under test, or "module:name".
-        inputs: Its arguments by name or in order, or the path of a file that holds them. If any
-            tensor is marked `requires_grad`, only the marked ones are differentiated.
+        function: The function or `nn.Module` under test, "module:name", or the path of a file in
+            KernelBench's form. A list gives several implementations.
+        inputs: Its arguments by name or in order, the path of a file that holds them, or a function
+            that takes sizes by name and returns them. If any tensor is marked `requires_grad`, only
+            the marked ones are differentiated. A KernelBench problem brings its own.
         against: A trusted function. Its float64 run gives the right answer. Without one, only the
             rounding of `function` is checked.
         options: Keyword arguments for both.
+        valid: Takes any of the inputs and options by name, and tells whether they make sense.
+        sweep: The name of one size and its values, which `measure` then takes.
         tolerance: The error that is allowed, as a share of each result's norm. By default, it is
             what rounding explains.
         skip: Names of checks or workloads to leave out, such as "second derivative".
@@ -102,11 +111,20 @@ def function_routine(
     >>> function_routine(lambda x: x * x.sigmoid(), {"x": torch.randn(8)}, against=silu).gradients
     ('x',)
     """
-    targets = Targets(function, against, options or {}, tolerance=tolerance)
-    from_file = isinstance(inputs, str | os.PathLike)
-    given = read_inputs(Path(str(inputs))) if from_file else as_inputs(inputs, "`inputs`")
+    several = [function] if isinstance(function, str) or callable(function) else function
+    if not several or len(sweep or "1") != 1:
+        raise UsageError("give at least one function, and sweep over one size at most")
+    if isinstance(inputs, os.PathLike) and kernelbench.names_code(inputs):
+        inputs = str(inputs)
+    (first, *others), against, given = kernelbench.completed(several, against, inputs)
+    if isinstance(given, str | os.PathLike) and not kernelbench.names_code(given):
+        given = read_inputs(Path(given))
+    elif not (isinstance(given, str) or callable(given)):
+        given = as_inputs(given, "`inputs`")
+    targets = Targets(first, against, options or {}, tolerance=tolerance, others=others)
     with _torch_state_kept():
-        routine = declare_function(targets, examine_function(targets, given), given)
+        usage = examine_function(Function(targets, given, valid), *(sweep or {}).items())
+    routine = declare_function(Function(targets, given, valid, usage))
     return replace(routine, skip=tuple(_listed(skip)))
 
 
@@ -119,6 +137,7 @@ def measure(
     dtype: Names = (),
     device: Names = (),
     threads: int | Names = (),
+    out: str | os.PathLike[str] | None = None,
 ) -> "pd.DataFrame":
     """Measure the time, memory and error of a routine, as `gradgauge run` does.
 
@@ -130,6 +149,7 @@ def measure(
         dtype: Dtypes to use in place of the declared ones.
         device: Devices to use in place of the CPU.
         threads: Thread counts to use in place of the declared ones.
+        out: A folder for the report, which for a sweep has its table and its chart.
 
     Returns:
         The table that `load` gives, with a row for each metric of each case.
@@ -147,6 +167,13 @@ def measure(
     results = _results(routine, filters, USUAL, schedule=timing.QUICK if quick else timing.FULL)
     described = {name: open_device(name).description() for name in filters.devices}
     run = Run(describe_environment(Project(Path(), Path.cwd()), described), results, complete=True)
+    if out is not None:
+        from gradgauge.reports.files import write_report
+        from gradgauge.results.folder import RUN_FILES, RunFolder, claimed
+
+        with claimed(Path(out), RUN_FILES, store.FORMAT, store.FORMAT_VERSION):
+            RunFolder(Path(out), run).save()
+            write_report(run, Tables.of_run(run), Path(out), why_not_vouched(results))
     return Tables.of_run(run).public()
 
 
@@ -158,6 +185,7 @@ def assert_accurate(
     dtype: Names = (),
     device: Names = (),
     seed: int = 0,
+    quick: bool = False,
     skip: Names = (),
 ) -> list[str]:
     """Check the accuracy of a routine's subjects, as `gradgauge verify` does. Use it in a test.
@@ -172,10 +200,12 @@ def assert_accurate(
         dtype: Dtypes to check. By default, the routine's usual ones.
         device: Devices to use in place of the CPU.
         seed: The seed of the inputs.
+        quick: Take one dtype, and leave out long axes, long runs and pairs of options.
         skip: Names of checks or workloads to leave out.
 
     Returns:
         How sharp the pass was: for each quantity, a line with the faults that would have failed.
+        A last line says what was assumed of a function's inputs, and what was never varied.
 
     Raises:
         AssertionError: A variant is wrong. The message lists each cause.
@@ -191,7 +221,7 @@ def assert_accurate(
     __tracebackhide__ = True
     routine = replace(routine, skip=(*routine.skip, *_listed(skip)))
     filters = Filters(
-        (), _listed(variant), _listed(workload), _listed(dtype), _listed(device), hard=True
+        (), _listed(variant), _listed(workload), _listed(dtype), _listed(device), (), quick, True
     )
     subjects = [each for each in routine.variants if each.role == "subject"]
     able = [each for each in subjects if not all(map(each.why_not_on, filters.devices or ["cpu"]))]
@@ -211,8 +241,13 @@ def assert_accurate(
             keys += ["device"] * bool(device) + ["seed"] * bool(seed)
             replay = ", ".join(f"{name}={getattr(case, name)!r}" for name in keys)
             details = (*finding.details(), f"replay: assert_accurate(..., {replay})")
+            if (
+                finding.needs_extreme_values
+                and (title := f"Failed {findings.EXTREME}:") not in lines
+            ):
+                lines.append(title)
             lines += [finding.heading, *(f"  {line}" for line in details)]
-        raise AssertionError("\n".join(lines))
+        raise AssertionError("\n".join([*lines, routine.note]).strip())
     if doubt := why_not_vouched(results):
         raise UsageError(doubt)
     checks, metrics = tables.checks, tables.metrics
@@ -220,7 +255,7 @@ def assert_accurate(
     notable = metrics[metrics.case_id.isin(remarked) | (metrics.status != "ok")]
     for line in (*findings.omissions(tables.where(notable)), *known.now_passing(results, entries)):
         warnings.warn(line, stacklevel=2)
-    return [line for _, line in findings.sharpness(tables)]
+    return [line for _, line in findings.sharpness(tables)] + [routine.note] * bool(routine.note)
 
 
 @dataclass

@@ -162,7 +162,8 @@ def _groups(
     routine: Routine, workload: Workload, chosen: list[str], filters: Filters, device: str
 ) -> Iterator[Group]:
     if filters.hard and not filters.dtypes:
-        filters = replace(filters, dtypes=workload.usual_dtypes or routine.usual_dtypes)
+        usual = workload.usual_dtypes or routine.usual_dtypes
+        filters = replace(filters, dtypes=(usual or ["float32"])[:1] if filters.quick else usual)
     for dtype, threads in _combinations(workload, filters, device):
         variants = tuple(
             variant.name

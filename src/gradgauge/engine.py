@@ -29,6 +29,7 @@ from gradgauge.metrics.definitions import METRICS, Observations
 from gradgauge.numerics.checks import Check
 from gradgauge.results.records import Result, Stage
 from gradgauge.subjects.driver import Driver, Prepared
+from gradgauge.subjects.function.copies import CopiesDriver
 from gradgauge.subjects.function.driver import FunctionDriver
 from gradgauge.subjects.operator.declaring import (
     DerivativeRoutine,
@@ -106,7 +107,8 @@ def evaluate(
 def open_driver(routine: Routine, setting: Setting, seed: int = 0) -> Driver[Routine]:
     """Make the setting's inputs, and return the driver for this kind of routine."""
     if isinstance(routine, FunctionRoutine):
-        return FunctionDriver(routine, setting, seed)
+        copied = routine.workload(setting.workload).calling.copies > 1
+        return (CopiesDriver if copied else FunctionDriver)(routine, setting, seed)
     if isinstance(routine, OptimizerRoutine):
         return (ConformanceDriver if routine.usage else OptimizerDriver)(routine, setting, seed)
     if isinstance(routine, OperationRoutine):
@@ -160,7 +162,8 @@ class _Cases:
         self.seen = {name: Observations(driver.device) for name in self.results}
         self._card = driver.device if isinstance(driver.device, Accelerator) else None
         self._version = cache(partial(series_version, self._routine, driver.workload))
-        for variant, _ in self.remaining():
+        for variant, result in self.remaining():
+            result.extreme, result.size = driver.workload.extreme or None, driver.workload.size
             with self.guard(variant.name, "import"):
                 if reason := variant.why_not_on(driver.device.name):
                     raise Unavailable(reason)
@@ -244,6 +247,9 @@ def _measure_costs(
             cases.read(variant.name, "first call")
             if schedule:
                 timers[variant.name] = timing.Timer(seen.prepared, device)
+                for name, part in driver.passes(variant).items() if driver.workload.size else ():
+                    seen.passes[name] = timing.Timer(part, device)
+                    timers[f"{variant.name} {name}"] = seen.passes[name]
         seen.prepared = None
 
     traffic = 0
@@ -258,7 +264,7 @@ def _measure_costs(
             traffic = driver.routine.traffic(**driver.call.inputs, **driver.options)
             timers[_STREAM] = bandwidth.stream_timer(device)
     if schedule:
-        schedule(timers, lambda name: nullcontext() if name == _STREAM else cases.guard(name))
+        schedule(timers, lambda n: nullcontext() if n == _STREAM else cases.guard(n.split()[0]))
         for variant, _ in cases.remaining():
             seen = cases.seen[variant.name]
             seen.timer, seen.traffic = timers[variant.name], traffic
@@ -267,7 +273,7 @@ def _measure_costs(
                 cases.read(variant.name, "cold timing")
                 seen.timer.conclude()  # It may let go of the inputs.
                 cases.read(variant.name, "timing")
-            seen.timer = seen.stream = None  # The oracle needs their memory.
+            seen.timer, seen.stream, seen.passes = None, None, {}  # The oracle needs their memory.
 
 
 def _consult_oracle(cases: _Cases, driver: Driver[Routine]) -> Exception | None:

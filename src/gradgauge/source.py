@@ -1,6 +1,7 @@
 """Describes the code to test as plain data, from which any process can build its routines."""
 
 import ast
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +18,10 @@ from gradgauge.engine import open_driver
 from gradgauge.reproducing.recorded import RecordedCall
 from gradgauge.reproducing.saved_case import read_case
 from gradgauge.subjects.captured import with_captured
-from gradgauge.subjects.function.declaring import declare_function, examine_function
+from gradgauge.subjects.function import kernelbench
+from gradgauge.subjects.function.declaring import declare_function
+from gradgauge.subjects.function.examining import Sweep, examine_function
+from gradgauge.subjects.function.subject import Function, Usage
 from gradgauge.subjects.optimizer.declaring import (
     declare_library,
     declare_optimizer,
@@ -25,9 +29,7 @@ from gradgauge.subjects.optimizer.declaring import (
     examine_optimizer,
     is_pattern,
 )
-from gradgauge.subjects.targets import Targets
-
-_PATHS = ("suite", "inputs", "saved_case")
+from gradgauge.subjects.targets import Target, Targets
 
 
 @dataclass(frozen=True)
@@ -40,14 +42,16 @@ class Source:
     suite: str = ""
     folders: Sequence[str] = ()  # Where the user's modules are.
     optimizer: str | None = None
-    function: str | None = None
+    function: Sequence[str] = ()
     against: str | None = None
     inputs: str | None = None
+    valid: str | None = None
     option: Sequence[str] = ()
     subject_option: Sequence[str] = ()
     against_option: Sequence[str] = ()
     tolerance: float | None = None
     skip: Sequence[str] = ()
+    sweep: str | None = None
     routine: str | None = None  # The declared one that `inputs` are for.
     saved_case: str | None = None
     usage: Any = None  # What `examine` found out.
@@ -55,9 +59,13 @@ class Source:
     def check_flags(self) -> None:
         if self.optimizer and self.function:
             raise UsageError("give --optimizer or --function, not both")
-        if self.function and not self.inputs:
-            raise UsageError("--function needs --inputs FILE, with a tensor for each of its inputs")
-        if self.optimizer or self.function:
+        if self.function:
+            self._targets()
+            self._sweep()
+            return
+        for name in (name for name in ("valid", "sweep") if getattr(self, name)):
+            raise UsageError(f"--{name} needs --function")
+        if self.optimizer:
             self._targets()
             return
         for name in ("against", "subject_option", "against_option", "tolerance", "option"):
@@ -66,9 +74,14 @@ class Source:
         if self.inputs and not self.routine:
             raise UsageError("--inputs needs one --routine, or --optimizer or --function")
 
+    @property
+    def tensor_file(self) -> str | None:
+        return None if self.function and kernelbench.names_code(self.inputs) else self.inputs
+
     def moved(self, to: Callable[[str], str]) -> "Source":
         """Return a copy in which each path has been passed through `to`."""
-        files = {name: to(path) for name in _PATHS if (path := getattr(self, name))}
+        paths = {"suite": self.suite, "inputs": self.tensor_file, "saved_case": self.saved_case}
+        files = {name: to(path) for name, path in paths.items() if path}
         return replace(self, folders=list(map(to, self.folders)), **files)  # type: ignore[arg-type]
 
     def examine(self) -> Any:
@@ -81,7 +94,7 @@ class Source:
             examine = examine_library if is_pattern(self.optimizer) else examine_optimizer
             return examine(self._targets())
         if self.function:
-            return examine_function(self._targets(), read_inputs(Path(str(self.inputs))))
+            return examine_function(self._function({}), self._sweep())
         (routine,) = self.routines().values()
         workload = routine.workloads[0]
         try:
@@ -107,9 +120,7 @@ class Source:
         elif self.optimizer:
             found = [declare_optimizer(self._targets(), self.usage, tensors)]
         elif self.function:
-            found = [
-                declare_function(self._targets(), self.usage, read_inputs(Path(str(self.inputs))))
-            ]
+            found = [declare_function(self._function(self.usage))]
         else:
             found = list(load_suite(Path(self.suite)).routines.values())
         if self.routine:
@@ -121,13 +132,33 @@ class Source:
             found = [replace(routine, skip=(*routine.skip, *names)) for routine in found]
         return {routine.name: routine for routine in found}
 
+    def _function(self, usage: Usage) -> Function:
+        *_, inputs = kernelbench.completed(self.function, self.against, self.inputs)
+        given = read_inputs(Path(self.tensor_file)) if self.tensor_file else inputs
+        return Function(self._targets(), given, self.valid, usage)
+
+    def _sweep(self) -> Sweep | None:
+        if self.sweep is None:
+            return None
+        name, _, values = (part.strip() for part in self.sweep.partition("="))
+        sizes = values.strip("[]()").replace(",", " ").split()
+        if not (name and sizes and all(re.fullmatch(r"\d[\d_]*", size) for size in sizes)):
+            raise UsageError(
+                f"write --sweep as NAME=SIZES, such as rows=256,1024; got {self.sweep!r}"
+            )
+        return name, [int(size.replace("_", "")) for size in sizes]
+
     def _targets(self) -> Targets:
-        target = str(self.optimizer or self.function)
-        for name in filter(None, (target, self.against)):
-            module, _, rest = name.partition(":")
-            patterned = is_pattern(self.optimizer) and is_pattern(rest)
-            parts = module.split(".") + ([] if patterned else rest.split("."))
-            if name.count(":") != 1 or not all(part.isidentifier() for part in parts):
+        subjects: list[Target] = [self.optimizer or ""]
+        against: Target | None = self.against
+        inputs = None
+        if self.function:
+            subjects, against, inputs = kernelbench.completed(self.function, against, self.inputs)
+        for name in filter(None, (*subjects, against, self.valid, not self.tensor_file and inputs)):
+            place, _, rest = str(name).rpartition(":")
+            parts = [] if place.endswith(".py") else place.split(".")
+            parts += [] if is_pattern(self.optimizer) and is_pattern(rest) else rest.split(".")
+            if not all(part.isidentifier() for part in parts):
                 raise UsageError(f"write {name!r} as MODULE:NAME, such as torch.optim:Adam")
         if self.against_option and not self.against:
             raise UsageError("--against-option needs --against")
@@ -136,7 +167,7 @@ class Source:
         )
         for name in sorted(shared.keys() & (own.keys() | theirs.keys()))[:1]:
             raise UsageError(f"{name} is set twice; give --option, or each side its own value")
-        return Targets(target, self.against, shared, own, theirs, self.tolerance)
+        return Targets(subjects[0], against, shared, own, theirs, self.tolerance, subjects[1:])
 
 
 def _named(name: str, routines: list[Routine]) -> Routine:

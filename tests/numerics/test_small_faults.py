@@ -79,3 +79,19 @@ def test_a_failure_leads_with_the_simplest_case_and_groups_the_others():
         r"captured\n  value: a gain of 1\.001.*\n.*\n  also in: large", str(failure.value)
     )
     assert str(failure.value).count("value: ") == 1
+
+
+def shifted(x, leak=0.0):
+    """The maximum is not detached, so its derivative must cancel. `leak` of it does not."""
+    top = x.amax(-1, keepdim=True)
+    return x - top - (x - top).exp().sum(-1, keepdim=True).log() + leak * (top - top.detach())
+
+
+@pytest.mark.filterwarnings("ignore:unchecked")
+def test_the_largest_element_of_a_row_may_collect_its_rounding_errors_and_no_more():
+    def check(subject):
+        return verify(subject, lambda x: x.log_softmax(-1), [torch.randn(4, 30_000)])
+
+    assert check(shifted)
+    with pytest.raises(AssertionError, match="gradient of arg0"):
+        check(lambda x: shifted(x, leak=1e-2))

@@ -93,6 +93,20 @@ def verify(
     case: Annotated[
         Path | None, Option(help="Replay a saved case. One from an audit is also shrunk.")
     ] = None,
+    quick: Annotated[
+        bool,
+        Option(
+            "--quick", help="Take one dtype, and no long axes, long runs or pairs of options."
+        ),
+    ] = False,
+    write_known_failures: Annotated[
+        bool,
+        Option(
+            "--write-known-failures",
+            help="Add this run's failures to known_failures in pyproject.toml, so that only new "
+            "ones fail from now on.",
+        ),
+    ] = False,
     fail_fast: Annotated[
         bool, Option("--fail-fast", help="Stop at the first failure of the code under test.")
     ] = False,

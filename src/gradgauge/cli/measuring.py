@@ -13,7 +13,7 @@ from gradgauge.cli.options import Selection
 from gradgauge.cli.output import INTERRUPTED, Progress, console, show, warn
 from gradgauge.cli.planning import Plan, filters_of, make_plan
 from gradgauge.core.errors import UsageError
-from gradgauge.core.files import PRIVATE, digest
+from gradgauge.core.files import PRIVATE, digest, relative_name
 from gradgauge.declarations.fingerprint import fingerprint
 from gradgauge.execution.cluster import evaluate_on
 from gradgauge.execution.pool import Pool
@@ -46,16 +46,26 @@ def verify(
     seed: list[int] | None,
     search: float | None,
     case: Path | None,
+    quick: bool,
     jobs: int | None,
     out: Path,
     cards: str | None,
     ray: str | None,
     **common: Any,
 ) -> None:
-    filters, seeds = filters_of(selection, hard=True), list(dict.fromkeys(seed or [0]))
+    filters, seeds = filters_of(selection, quick=quick, hard=True), list(dict.fromkeys(seed or [0]))
     if search and (case or filters.workloads or len(seeds) > 1):
         raise UsageError(
             "--search makes its own inputs; leave out --case, --workload and further seeds"
+        )
+    if selection.sweep:
+        raise UsageError("--sweep is for `gradgauge run`; verify varies every size by itself")
+    if common["write_known_failures"] and (
+        search or case or common["fail_fast"] or common["shard"]
+    ):
+        raise UsageError(
+            "--write-known-failures needs a whole run; leave out --search, --case, --fail-fast and "
+            "--shard"
         )
     if search and ray is not None:
         raise UsageError("--search saves its cases on this host; leave out --ray")
@@ -119,9 +129,10 @@ def _measure(
     timeout: float,
     jobs: dict[str, int],
     fail_fast: bool = False,
+    write_known_failures: bool = False,
 ) -> None:
     groups, source = take_shard(plan.groups, shard), plan.source
-    contents = [digest(Path(file)) for file in (source.inputs, source.saved_case) if file]
+    contents = [digest(Path(file)) for file in (source.tensor_file, source.saved_case) if file]
     entries = plan.project.known_failures
     summary = plan.share(shard) | {
         "digest": fingerprint(plan.filters, plan.flags, settings, contents, *entries)
@@ -180,6 +191,12 @@ def _measure(
                 run.environment["notes"] = notes
             if run.results:
                 folder.save()
+        if write_known_failures and run.complete:
+            file = plan.project.file or Path("pyproject.toml")
+            added = known.append_entries(run.results, file)
+            known.excuse(run.results, (*entries, *added))
+            folder.save_anew()
+            warn(f"Known failures added to {relative_name(file)}: {len(added)}.")
         for name in unused_skips(source.skip, run.results):
             warn(f"--skip {name!r} names no check and no workload here.")
         elsewhere = set(_keys(plan.groups)) - places.keys()

@@ -72,18 +72,28 @@ class Selection:
     optimizer: Annotated[
         str | None, _own(_TARGET, "Test this optimizer, or with MODULE:* all of a library's.")
     ] = None
-    function: Annotated[str | None, _own(_TARGET, "Test this function or module on --inputs.")] = (
-        None
-    )
+    function: Annotated[
+        Names,
+        _own(_TARGET, "Test this function or module, or a file in KernelBench's form. Repeatable."),
+    ] = None
     against: Annotated[
         str | None,
         _own(_TARGET, "A trusted implementation. Its float64 run gives the right answer."),
     ] = None
     inputs: Annotated[
-        Path | None,
+        str | None,
         _own(
-            "FILE", "A .safetensors, .npz or .pt file of inputs. It also works with one --routine."
+            "FILE",
+            "A .safetensors, .npz or .pt file of inputs, which also works with one --routine. Or "
+            "MODULE:NAME of a function that takes sizes and makes the inputs.",
         ),
+    ] = None
+    valid: Annotated[
+        str | None,
+        _own(_TARGET, "A predicate on the inputs. Variations that it fails are dropped."),
+    ] = None
+    sweep: Annotated[
+        str | None, _own("NAME=SIZES", "Measure at these values of one size, as in rows=256,1024.")
     ] = None
     option: Annotated[
         Names, _own(_KEYWORD, "Keyword argument passed to both implementations. Repeatable.")
@@ -106,7 +116,7 @@ class Selection:
         """Return the options that were given to bring the user's own code or inputs."""
         names = [field.name for field in fields(self)]
         given = {name: getattr(self, name) for name in names[names.index("optimizer") :]}
-        return {k: str(v) if isinstance(v, Path) else v for k, v in given.items() if v or v == 0}
+        return {name: value for name, value in given.items() if value or value == 0}
 
     def own_flags(self) -> list[str]:
         """Return the flags with which another command measures the same code on the same inputs."""

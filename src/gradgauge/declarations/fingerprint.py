@@ -24,7 +24,6 @@ _LIBRARIES = {"torch", "numpy", "scipy", *sys.stdlib_module_names, "gradgauge"}
 _INPUT_MAKERS = {
     *(f"gradgauge.declarations.{name}" for name in ("models", "histories", "hard", "regimes")),
     "gradgauge.subjects.captured",
-    "gradgauge.subjects.function.variations",
     "gradgauge.subjects.optimizer.scenarios",
 }
 
@@ -56,12 +55,12 @@ def _tokens(value: Any, seen: set[int]) -> Iterator[str]:
         yield from _class_tokens(type(value), seen)
     elif value is None or isinstance(value, str | bytes | int | float | range | torch.dtype):
         yield repr(value)
-    elif hasattr(value, "__wrapped__"):
-        yield from _tokens(value.__wrapped__, seen)
+    elif (wrapped := _attribute(value, "__wrapped__")) is not None:
+        yield from _tokens(wrapped, seen)
     elif isinstance(value, property | cached_property):
         yield from _tokens(value.fget if isinstance(value, property) else value.func, seen)
     elif not isinstance(value, ModuleType):
-        yield getattr(value, "__qualname__", type(value).__qualname__)
+        yield str(_attribute(value, "__qualname__") or type(value).__qualname__)
         owner = value.__self__ if isinstance(value, MethodType) else value
         for part in owner.modules() if isinstance(owner, torch.nn.Module) else [owner]:
             yield from _class_tokens(part if isinstance(part, type) else type(part), seen)
@@ -107,9 +106,16 @@ def _names_something(node: ast.AST, scope: dict[str, Any]) -> bool:
 
 def _referent(node: ast.AST, scope: dict[str, Any]) -> Any:
     if isinstance(node, ast.Attribute):
-        return getattr(_referent(node.value, scope), node.attr, None)
+        return _attribute(_referent(node.value, scope), node.attr)
     assert isinstance(node, ast.Name)
     return scope[node.id]
+
+
+def _attribute(owner: object, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except Exception:  # A placeholder for a missing package raises an ImportError.
+        return None
 
 
 def _is_library(module: str | None) -> bool:

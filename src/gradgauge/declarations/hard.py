@@ -15,6 +15,7 @@ from gradgauge.declarations.regimes import STOCK, Shape
 from gradgauge.declarations.workload import Workload
 
 Maker = Callable[[torch.Generator], Inputs]
+_MANY_ROWS = 1000  # As in an optimizer's long run, which `verify --quick` leaves out.
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ class HardInputs:
                 tuple(dtype for dtype in self.dtypes or regime.dtypes if dtype in regime.dtypes),
                 draws=self.draws,
                 generated=True,
+                tier="quick" if self.shape[0] < _MANY_ROWS else "standard",
+                extreme=regime.extreme,
             )
 
 

@@ -25,10 +25,11 @@ class Regime:
     dtypes: tuple[str, ...] = tuple(DTYPES)
     # A value that `verify --search` may then plant anywhere.
     special: float | None = None
+    extreme: bool = False  # Whether few real inputs have such values.
 
 
 def _scaled(factor: float, dtypes: tuple[str, ...] = tuple(DTYPES)) -> Regime:
-    return Regime(lambda x, _: factor * x, dtypes=dtypes)
+    return Regime(lambda x, _: factor * x, dtypes=dtypes, extreme=dtypes == _BEYOND_FLOAT16)
 
 
 def _masked(value: float, share: float) -> Regime:
@@ -81,7 +82,7 @@ STOCK: dict[str, Regime] = {
     "small": _scaled(1e-4),
     "large": _scaled(50),
     "huge": _scaled(1e7, _BEYOND_FLOAT16),
-    "offset": Regime(lambda x, _: x + 1e4),
+    "offset": Regime(lambda x, _: x + 1e4, extreme=True),
     "log_probabilities": Regime(lambda x, _: (10 * x / x.std()).log_softmax(-1)),
     "masked_inf": _masked(-math.inf, share=0.3),
     "masked_1e9": _masked(-1e9, share=0.3),
@@ -97,7 +98,7 @@ STOCK: dict[str, Regime] = {
     "condition_1e4": _conditioned(1e4),
     "condition_1e6": _conditioned(1e6),
     "steady": Regime(lambda x, _: x[:1].repeat(len(x), 1)),
-    "vanishing": Regime(_vanishing),
+    "vanishing": Regime(_vanishing, extreme=True),
     "strided": Regime(_strided),
     "no_rows": Regime(resize=lambda shape, _: (0, shape[1])),
     "one_row": Regime(resize=lambda shape, _: (1, shape[1])),

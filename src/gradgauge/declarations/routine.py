@@ -118,6 +118,11 @@ class FromExample:
 
     ordinary: Callable[[torch.Generator], Any]  # Makes a call like the example.
     rebuilt: Callable[[Inputs], Call]  # The example, with these tensors in place of its own.
+    other: Callable[[Call], Call]  # Other valid values in the same shapes.
+    why_invalid: Callable[[Call], str]
+    # Takes an input's path, its values and a change, and keeps the part that its structure allows.
+    along: Callable[[str, Tensor, Tensor], Tensor]
+    structured: Sequence[str]  # The inputs for which that is not the whole change.
     perturbed: Sequence[str]  # The tensors whose rounding the function cannot help.
     random: bool
     missing: Sequence[str] = ()  # The parameters that only the trusted module has.

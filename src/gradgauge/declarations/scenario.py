@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 Gradients = Literal["dense", "closure", "sparse", "graph"]
+Study = Literal["", "descent", "rate", "conventions", "rounding", "decay", "sharding", "training"]
 ONE_BUFFER = "one_buffer"
 
 
@@ -35,7 +36,7 @@ class Scenario:
     True
     """
 
-    layout: str = ""  # Of the weights: a key of `inputs.layouts.LAYOUTS`, or `ONE_BUFFER`.
+    layout: str = ""  # Of the weights: a key of `core.layouts.LAYOUTS`, or `ONE_BUFFER`.
     gradient_layout: str | None = None  # By default, that of the weights.
     given_as: Literal["list", "generator", "named"] = "list"
     frozen: Sequence[int] = ()  # These weights get no gradient, and every other one needs none.
@@ -49,7 +50,7 @@ class Scenario:
     overflows: Sequence[int] = ()  # The steps that GradScaler skips.
     sparse: bool = False
     resumes: Sequence[int] = ()  # After these steps. By default, shortly before the end.
-    study: Literal["", "descent", "rate", "conventions", "rounding", "sharding", "training"] = ""
+    study: Study = ""
 
     # Which exceptions only show that the optimizer does not support this.
     may_raise: Literal["never", "on purpose", "always"] = "never"

@@ -1,10 +1,16 @@
 """One implementation of a routine."""
 
-import pkgutil
+import re
+import sys
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from operator import attrgetter
+from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal, get_args
 
 import torch
@@ -62,7 +68,7 @@ class Variant:
         check_name("variant", self.name)
         if self.role not in get_args(Role):
             raise unknown("role", self.role, get_args(Role))
-        if isinstance(self.target, str) and self.target.count(":") != 1:
+        if isinstance(self.target, str) and not _is_a_target(self.target):
             raise ValueError(f"a target is written 'module:name', got {self.target!r}")
         for chosen, known, kind in (
             (self.devices, KINDS, "device"),
@@ -120,6 +126,7 @@ def with_state(
     if names is None:
         own = module_state(target)
         names = dict(zip(state, state if state.keys() <= own.keys() else own, strict=False))
+    names = {name: theirs for name, theirs in names.items() if name in state}
 
     def call(*args: Any, **kwargs: Any) -> Any:
         renamed = {**(constants or {}), **{theirs: state[name] for name, theirs in names.items()}}
@@ -135,17 +142,40 @@ def module_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def resolve(path: str) -> Any:
-    """Import "module:name". Only its own absence is Unavailable; a broken import raises."""
-    _import(path.partition(":")[0])
+    """Import "module:name" or "file.py:name".
+
+    Only its own absence is Unavailable; a broken import raises.
+    """
+    place, _, name = path.rpartition(":")
+    module = _import_file(Path(place)) if place.endswith(".py") else _import(place)
     try:
-        return pkgutil.resolve_name(path)
+        return attrgetter(name)(module)
     except AttributeError:
         raise Unavailable(f"this version has no {path}") from None
 
 
-def _import(module: str) -> None:
+def _is_a_target(text: str) -> bool:
+    return text.count(":") == 1 or text.rpartition(":")[0].endswith(".py")
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Import a file once, under a name of its own, since two folders may have a `model.py`."""
+    name = f"{re.sub(r'[^A-Za-z0-9]', '_', path.stem)}_{zlib.crc32(bytes(path.resolve())):08x}"
+    if name not in sys.modules:
+        if not (path.is_file() and (spec := spec_from_file_location(name, path)) and spec.loader):
+            raise Unavailable(f"there is no file {path}")
+        module = sys.modules[name] = module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _import(module: str) -> ModuleType:
     try:
-        import_module(module)
+        return import_module(module)
     except ModuleNotFoundError as error:
         if f"{module}.".startswith(f"{error.name}."):
             raise Unavailable(f"there is no module {error.name}") from None

@@ -19,7 +19,7 @@ Tier = Literal["quick", "standard", "large"]
 class Calling:
     """A way to call a function that must not change its answer, or only as it does the oracle's."""
 
-    layout: str = ""  # Of the inputs: a key of `inputs.layouts.LAYOUTS`.
+    layout: str = ""  # Of the inputs: a key of `core.layouts.LAYOUTS`.
     laid_out: Sequence[str] = ()  # The inputs that get it. By default, all.
     upstream: Literal["random", "ones", "rows", "sparse"] = "random"
     upstream_layout: str = ""
@@ -27,6 +27,9 @@ class Calling:
     used: str | None = None  # The only result that gets an upstream gradient.
     differentiated: Sequence[str] | None = None  # In place of the routine's.
     order: Literal["once", "backward_twice", "two_forwards", "refilled"] = "once"
+    draws: bool = False  # Whether the oracle draws random numbers here, though not on the example.
+    copies: int = 1  # The subject gets so many copies of the rows, to make a very large input.
+    copied: Mapping[str, int] = field(default_factory=dict)  # The axis of each input's rows.
 
     def lay_out(self, call: Call) -> Call:
         if not self.layout:
@@ -48,7 +51,7 @@ class Workload:
         options: Keyword arguments for every variant and the oracle.
         dtypes: The dtypes to measure, each on one thread.
         threaded: Whether to measure the first dtype on all threads too.
-        tier: `run --quick` takes only "quick", and asv leaves out "large".
+        tier: `--quick` takes only "quick", and asv leaves out "large".
         draws: The least number of draws that a sampler is judged on.
         generated: Whether gradgauge derived the inputs. They may then lie outside the function's
             domain, and count only where the oracle accepts them and is finite.
@@ -56,6 +59,12 @@ class Workload:
         scenario: What happens around an optimizer's steps.
         usual_dtypes: Those that `verify` takes unless asked for others. By default, the routine's.
         on_request: Whether `verify` takes it only when it is named.
+        extreme: Whether few real inputs have such values. Its failures are then listed last.
+        control: For inputs that leave [0, 1] on one side, makes some that leave it on the other.
+            A subject that fails those relies on the range, and is not checked here.
+        shorter: For a long axis, shares of its length and makers of the inputs at each. They show
+            whether a subject can afford the whole.
+        size: In a sweep, the name and the value of the size.
 
     >>> Workload("small", lambda generator: {"x": torch.randn(8, generator=generator)}).dtypes
     ('float32',)
@@ -73,6 +82,10 @@ class Workload:
     scenario: Scenario = field(default_factory=Scenario)
     usual_dtypes: tuple[str, ...] = ()
     on_request: bool = False
+    extreme: bool = False
+    control: Callable[[torch.Generator], Call] | None = None
+    shorter: Sequence[tuple[float, Callable[[torch.Generator], Call]]] = ()
+    size: tuple[str, int] | None = None
 
     def __post_init__(self) -> None:
         check_name("workload", self.name)

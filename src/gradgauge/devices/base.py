@@ -81,6 +81,11 @@ class Device:
     def require_dtype(self, dtype: torch.dtype) -> None:
         """Raise Unavailable if the device cannot compute in it."""
 
+    def free_bytes(self) -> int:
+        import psutil  # A worker in another environment may lack it.
+
+        return psutil.virtual_memory().available
+
     def synchronize(self) -> None:
         """Wait until the device is idle."""
 
@@ -137,6 +142,9 @@ class Accelerator(Device):
         has_bfloat16 = getattr(self.backend, "is_bf16_supported", lambda: True)
         if dtype == torch.bfloat16 and not has_bfloat16():
             raise Unavailable(f"{self.model()} has no bfloat16")
+
+    def free_bytes(self) -> int:
+        return int(self.backend.mem_get_info(self.index)[0])
 
     def synchronize(self) -> None:
         torch.accelerator.synchronize(self.index)

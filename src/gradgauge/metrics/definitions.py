@@ -39,6 +39,7 @@ class Observations:
     counts: tracing.Counts | None = None
     timer: timing.Timer | None = None
     stream: timing.Timer | None = None  # Of streaming memory, in turns with `timer`.
+    passes: dict[str, timing.Timer] = field(default_factory=dict)  # By their metrics' names.
     traffic: int = 0
     checks: list[Check] = field(default_factory=list)
 
@@ -57,12 +58,23 @@ class Metric:
     applies: Callable[[type[Device]], bool] = lambda device: True
 
 
-def _time(seen: Observations) -> Reading | None:
-    if seen.timer is None:
+def _median(timer: timing.Timer | None) -> Reading | None:
+    if timer is None:
         return None
-    median, low, high = timing.median_interval(seen.timer.samples)
-    samples, calls = seen.timer.samples, seen.timer.calls
-    return Reading(median, low=low, high=high, samples=samples, calls_per_sample=calls)
+    median, low, high = timing.median_interval(timer.samples)
+    return Reading(median, low=low, high=high, samples=timer.samples, calls_per_sample=timer.calls)
+
+
+def _time(seen: Observations) -> Reading | None:
+    return _median(seen.timer)
+
+
+def _pass(name: str) -> Metric:
+    """The time of one pass of a function, which only a sweep measures."""
+    return Metric(
+        name, "s", figures.seconds, "timing", lambda seen: _median(seen.passes.get(name)),
+        applies=_timed,
+    )  # fmt: skip
 
 
 def _device_time(seen: Observations) -> Reading | None:
@@ -175,6 +187,8 @@ METRICS = {metric.name: metric for metric in (
     Metric("bandwidth_share", "ratio", "{:.0%}".format, "timing", _bandwidth_share, applies=_timed),
     Metric("update_bias", "ratio", "{:z.1%}".format, "accuracy", _figure("update_bias")),
     Metric("update_lost", "ratio", "{:z.1%}".format, "accuracy", _figure("update_lost")),
+    _pass("forward_time"),
+    _pass("backward_time"),
     Metric("inputs_tried", "count", _WHOLE),
     Metric("relative_time", "ratio", figures.count),  # asv's, over a fixed variant's time.
 )}

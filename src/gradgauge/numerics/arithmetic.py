@@ -68,8 +68,7 @@ class Float64(TorchDispatchMode):
             result = run(args, kwargs)
         else:
             result = self._rounding.operate(func, args, kwargs, run, self)
-        sizes = (x.numel() for x in leaves(result) if isinstance(x, Tensor))
-        self.work += _WORK_PER_OPERATION + sum(sizes)
+        self.work += _work(func, args, result)
         return result
 
 
@@ -123,6 +122,7 @@ class Trace(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.random_dtypes: list[torch.dtype] = []
         self.upcasts = False  # Whether the code takes care to leave a half type.
+        self.work = 0
         self._coarsest = WeakKeyDictionary[Any, torch.dtype]()  # For each storage.
 
     def precision(self, tensor: Tensor) -> torch.dtype:
@@ -131,6 +131,7 @@ class Trace(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        self.work += 0 if func.is_view else _work(func, args, result)
         given = list(filter(_is_float, leaves((args, kwargs))))
         made = list(filter(_is_float, leaves(result)))
         if _is_random(func):
@@ -149,6 +150,14 @@ class Trace(TorchDispatchMode):
         if tensor.layout != torch.strided:
             return torch.float64
         return self._coarsest.get(tensor.untyped_storage(), torch.float64)
+
+
+def _work(func: Any, args: Any, result: Any) -> int:
+    """Return a rough cost of an operation, which is mostly the number of elements that it makes."""
+    work = _WORK_PER_OPERATION + sum(x.numel() for x in leaves(result) if isinstance(x, Tensor))
+    if func.__name__.startswith("_scaled_dot_product") and "backward" not in func.__name__:
+        work += args[0].shape[:-1].numel() * args[1].shape[-2]  # Its hidden scores.
+    return work
 
 
 def _worked_in(dtype: torch.dtype) -> torch.dtype:

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from gradgauge.core.files import write_atomically
-from gradgauge.reports import overview
+from gradgauge.reports import overview, sweeps
 from gradgauge.reports.dashboard.site import single_file
 from gradgauge.reports.spreadsheets import to_csv
 from gradgauge.results import known
-from gradgauge.results.folder import KNOWN_NAME, PAGE_NAME, TABLE_NAME
+from gradgauge.results.folder import KNOWN_NAME, PAGE_NAME, SWEEP_NAME, TABLE_NAME
 from gradgauge.results.store import Run
 from gradgauge.results.tables import Tables
 
@@ -18,4 +18,6 @@ def write_report(run: Run, tables: Tables, folder: Path, doubt: str) -> None:
     library = run.command == "verify" and overview.is_a_library(tables.cases)
     if library and (entries := known.as_entries(run.results)):
         write_atomically(folder / KNOWN_NAME, entries)
+    if len(swept := sweeps.swept(tables.cases)):
+        write_atomically(folder / SWEEP_NAME, sweeps.chart(swept))
     write_atomically(folder / PAGE_NAME, single_file(run, tables, folder, doubt))

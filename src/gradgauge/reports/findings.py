@@ -15,6 +15,7 @@ from gradgauge.numerics.checks import WORST
 from gradgauge.results.store import REPLAY
 from gradgauge.results.tables import Tables
 
+EXTREME = "only at extreme values"
 _MOST_LISTED = 8
 _REAL_VALUES = (
     "its saved case holds real values, such as activations, weights or token ids. Only you can "
@@ -50,6 +51,10 @@ class Finding:
         return ", ".join(
             filter(None, [case.routine, case.variant, case.dtype, *device, case.workload])
         )
+
+    @property
+    def needs_extreme_values(self) -> bool:
+        return bool(self.example.extreme)  # Any other case would have been the example.
 
     def details(self) -> Iterator[str]:
         case = self.example
@@ -116,11 +121,11 @@ def findings(tables: Tables, cases: pd.DataFrame, *, known: bool = False) -> lis
         for group in (ranked[~own], ranked[own]):
             names = list(group.dtype.unique()), list(group.workload.unique())
             found += [Finding(example, *names) for example in group.head(1).itertuples(index=False)]
-    return found
+    return sorted(found, key=lambda finding: finding.needs_extreme_values)
 
 
 def _simplest_first(cases: pd.DataFrame) -> pd.DataFrame:
-    """The user's own inputs come first, then ordinary ones, then the smallest.
+    """The user's own inputs come first, then ordinary ones, the smallest, and extreme ones.
 
     In an audit, every call had real inputs, so the worst comes first.
     """
@@ -128,6 +133,7 @@ def _simplest_first(cases: pd.DataFrame) -> pd.DataFrame:
         return cases.sort_values("bound_used", ascending=False, kind="stable")
     ranks = pd.DataFrame(
         {
+            "extreme": cases.extreme,
             "dtype": cases.dtype != cases.dtype.iloc[0],
             "captured": cases.workload != "captured",
             "ordinary": cases.workload != "ordinary",

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gradgauge.metrics import figures
-from gradgauge.reports import device_comparison, findings, overview, summary
+from gradgauge.reports import device_comparison, findings, overview, summary, sweeps
 from gradgauge.results.tables import Tables
 
 _RUN_COLUMNS = {
@@ -40,9 +40,13 @@ _LEGEND = (
 
 def print_run(console: Console, tables: Tables, out: Path) -> None:
     cases = tables.cases
-    for routine, lines in summary.worded(cases).groupby("routine", sort=False):
-        console.print(_run_table(str(routine), lines))
-    console.print(_COLD_LEGEND * bool(cases.device_time.notna().any()) + _LEGEND)
+    if len(swept := sweeps.swept(cases)):
+        columns = {heading: key for key, heading in sweeps.COLUMNS.items()}
+        console.print(_run_table(swept.routine.iloc[0], summary.worded(swept), columns))
+    else:
+        for routine, lines in summary.worded(cases).groupby("routine", sort=False):
+            console.print(_run_table(str(routine), lines, _RUN_COLUMNS))
+        console.print(_COLD_LEGEND * bool(cases.device_time.notna().any()) + _LEGEND)
     for comparison in device_comparison.compare_devices(tables):
         _print_device_comparison(console, comparison)
     _print_conclusion(console, tables, cases[cases.status == "error"], out)
@@ -93,11 +97,13 @@ def plain_table(title: str, *text_columns: str, right: Iterable[str] = ()) -> Ta
 
 def _print_conclusion(console: Console, tables: Tables, notable: pd.DataFrame, out: Path) -> None:
     cases = tables.cases
+    ours = findings.findings(tables, cases[cases.role == "subject"])
     for title, style, chosen in (
-        ("Found in peers", "yellow", notable[notable.role != "subject"]),
-        ("FAILED", "red", cases[cases.role == "subject"]),
+        ("Found in peers", "yellow", findings.findings(tables, notable[notable.role != "subject"])),
+        ("FAILED", "red", [each for each in ours if not each.needs_extreme_values]),
+        (f"FAILED {findings.EXTREME}", "red", [each for each in ours if each.needs_extreme_values]),
     ):
-        for index, finding in enumerate(findings.findings(tables, chosen)):
+        for index, finding in enumerate(chosen):
             console.print(*[f"\n{title}\n"] * (index == 0), style=f"bold {style}", end="")
             console.print(finding.heading, style=style)
             for line in (*finding.details(), f"replay: {finding.replay_command(out)}"):
@@ -114,8 +120,8 @@ def _print_conclusion(console: Console, tables: Tables, notable: pd.DataFrame, o
     console.print(summary.tally(cases), style="bold")
 
 
-def _run_table(routine: str, lines: pd.DataFrame) -> Table:
-    columns = {name: key for name, key in _RUN_COLUMNS.items() if (lines[key] != "").any()}
+def _run_table(routine: str, lines: pd.DataFrame, columns: dict[str, str]) -> Table:
+    columns = {name: key for name, key in columns.items() if (lines[key] != "").any()}
     table = plain_table(routine, "case", right=[*columns, "status"])
     for label, alike in lines.groupby("label", sort=False):
         table.add_row(Text(str(label), "cyan"))

@@ -15,7 +15,8 @@ from gradgauge.results.records import Result
 from gradgauge.results.watching import present_digest
 
 TABLE_NAME, PAGE_NAME, KNOWN_NAME = "results.csv", "index.html", "known_failures.toml"
-RUN_FILES = (store.FILE_NAME, TABLE_NAME, PAGE_NAME, KNOWN_NAME)
+SWEEP_NAME = "sweep.svg"
+RUN_FILES = (store.FILE_NAME, TABLE_NAME, PAGE_NAME, KNOWN_NAME, SWEEP_NAME)
 # Saving costs time in proportion to all results so far, so it gets at most this share.
 _SHARE_FOR_SAVING = 0.02
 _SAME_TO_RESUME = ("commit", "machine", "processor", "versions", "accelerators")
@@ -89,6 +90,11 @@ class RunFolder:
         if len(self._texts) > self._saved and (start := time.monotonic()) >= self._next_save:
             self.save()
             self._next_save = start + (time.monotonic() - start) / _SHARE_FOR_SAVING
+
+    def save_anew(self) -> None:
+        """Save results that have changed since they were added."""
+        self._texts = {result.key: store.case_json(result) for result in self.run.results}
+        self.save()
 
     def save(self) -> None:
         self._complete_the_digests()

@@ -1,10 +1,19 @@
 """Holding results against the failures that a project knows of."""
 
 import json
+import tomllib
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 from gradgauge.cases import dtype_name, is_named
-from gradgauge.declarations.known_failures import EXCEPTION, TABLE, KnownFailure
+from gradgauge.core.errors import UsageError
+from gradgauge.core.files import write_atomically
+from gradgauge.declarations.known_failures import (
+    EXCEPTION,
+    TABLE,
+    KnownFailure,
+    read_known_failures,
+)
 from gradgauge.results.records import Result
 
 
@@ -47,6 +56,27 @@ def as_entries(results: Iterable[Result]) -> str:
         lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in entry.items())
         tables.append("\n".join([TABLE, *lines, ""]))
     return "\n".join(tables)
+
+
+def append_entries(results: Iterable[Result], file: Path) -> tuple[KnownFailure, ...]:
+    """Add the subjects' new failures to a pyproject.toml, and return the entries.
+
+    The text that the file has stays as it is.
+    """
+    if not (text := as_entries(result for result in results if result.fails_the_run)):
+        return ()
+    old = file.read_bytes().decode() if file.exists() else ""
+    new = "\n" * (not old.endswith("\n")) * bool(old) + "\n" * bool(old) + text
+    whole = old + (new.replace("\n", "\r\n") if "\r\n" in old else new)
+    try:
+        tomllib.loads(whole.removeprefix("\ufeff"))
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(
+            f"cannot add to {file}, which would then not parse: {error}. Write each known failure "
+            f"there under a heading {TABLE}"
+        ) from None
+    write_atomically(file.resolve(), whole)
+    return read_known_failures(tomllib.loads(text)["tool"]["gradgauge"]["known_failures"])
 
 
 def _faults(result: Result) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
@@ -47,6 +47,8 @@ class Result:
     fallbacks: list[str] | None = None
     flags: list[str] | None = None  # Those that brought the user's own code or inputs.
     inputs: dict[str, Any] | None = None  # Their `elements`, `options` and `checksum`.
+    extreme: bool | None = None  # Whether few real inputs have such values.
+    size: Sequence[Any] | None = None  # In a sweep, the name and the value of the size.
     hint: str | None = None  # A likely reason for a failure.
     known: str | None = None  # The project's reason, if it has listed this failure.
     # In a merged run or a cluster's, the index of the environment that measured it.

@@ -47,6 +47,9 @@ class Case(NamedTuple):
     known: str = ""
     card: str = ""
     switches: str = ""
+    extreme: bool = False
+    swept: str = ""  # In a sweep: the name of the size, and its value.
+    swept_size: int | None = None
     # In an audit.
     phase: str = ""
     module: str = ""
@@ -76,8 +79,8 @@ Row = tuple[Any, ...]  # An Origin, a Case and a Cell, end to end.
 MOST_ROWS = 2_000_000
 _CASE = [*Origin._fields, *Case._fields]
 _SITE = Case._fields[Case._fields.index("phase") : Case._fields.index("baseline")]
-_TYPES = {"seed": "int64", "dirty": "bool"}
-_TYPES |= dict.fromkeys(("threads", "elements", "step", "position", "calls"), "Int64")
+_TYPES = {"seed": "int64", "dirty": "bool", "extreme": "bool"}
+_TYPES |= dict.fromkeys(("threads", "elements", "swept_size", "step", "position", "calls"), "Int64")
 _TYPES |= dict.fromkeys(("value", "low", "high", "noise_floor"), "float64")
 _CHECK_NUMBERS = ["bound_used", "error", "largest_error", "ulps", "first_not_finite", "limit"]
 _CHECK = ["case_id", "status", "why_unchecked", "decisive", "gross", "limit_kind", "limit_origin"]
@@ -178,6 +181,7 @@ def rows_of(run: Run) -> tuple[list[Row], dict[Row, dict[str, Any]]]:
             " ".join(result.fallbacks or ()), shlex.join(result.flags or ()),
             result.saved_case or "", result.exception or "", result.location or "",
             result.known or "", result.card or "", worded_switches(result.switches),
+            bool(result.extreme), *(result.size or ()),
             **{name: value for name, value in (result.site or {}).items() if name in _SITE},
         )  # fmt: skip
         shown = (

@@ -76,6 +76,10 @@ class Driver(ABC, Generic[RoutineT]):
         """
         return self.prepare(variant)
 
+    def passes(self, variant: Variant) -> dict[str, Prepared]:
+        """Return the parts of a variant's work that can be timed alone, by their metrics' names."""
+        return {}
+
     @abstractmethod
     def consult_oracle(self) -> None:
         """Work out the right answer, once for all variants."""

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,11 +18,12 @@ ROUNDING_ALONE = (
     "The oracle is the subject's own float64 run, so of the arithmetic this checks rounding alone, "
     "and would pass a wrong formula. Name a trusted implementation with --against."
 )
+_LAST_ONE = "Without --against, the oracle is the last implementation's float64 run."
 
 
 @dataclass(frozen=True)
 class Targets:
-    """The implementation under test, and the trusted one to compare it with."""
+    """The implementation under test, any `others` beside it, and the trusted one."""
 
     target: Target
     against: Target | None = None
@@ -30,6 +31,7 @@ class Targets:
     subject_options: Mapping[str, Any] = field(default_factory=dict)
     against_options: Mapping[str, Any] = field(default_factory=dict)
     tolerance: float | None = None
+    others: Sequence[Target] = ()
 
     def __post_init__(self) -> None:
         if self.tolerance is not None and not 0 < self.tolerance < 1:
@@ -39,14 +41,20 @@ class Targets:
 
     @property
     def name(self) -> str:
-        return re.sub(r"\W", "_", re.split("[:.]", label(self.target))[-1]).strip("_") or "subject"
+        return _name(self.against if self.others and self.against else self.target)
 
     def variants(self) -> list[Variant]:
-        """Return the subject, and then the trusted code if any. The last one gives the oracle."""
-        subject = Variant("subject", self.target, self.subject_options, "subject")
-        if self.against is None:
-            return [subject]
-        return [subject, Variant("against", self.against, self.against_options)]
+        """Return the subjects, and then the trusted code if any. The last one gives the oracle."""
+        targets = [self.target, *self.others]
+        names = list(map(_name, targets)) if self.others else ["subject"]
+        if len({*names, "against"}) <= len(names):
+            names = [f"{name}_{number}" for number, name in enumerate(names, 1)]
+        subjects = [
+            Variant(name, target, self.subject_options, "subject")
+            for name, target in zip(names, targets, strict=True)
+        ]
+        trusted = [] if self.against is None else [self.against]
+        return subjects + [Variant("against", each, self.against_options) for each in trusted]
 
     def declaration(self, variants: list[Variant]) -> dict[str, Any]:
         """Return the arguments that a function's routine and an optimizer's have in common."""
@@ -55,7 +63,7 @@ class Targets:
             "variants": variants,
             "oracle": variants[-1],
             "bound_from": None if self.against is None else "against",
-            "note": ROUNDING_ALONE if self.against is None else "",
+            "note": (_LAST_ONE if self.others else ROUNDING_ALONE) * (self.against is None),
             "oracle_is_subject": self.against is None,
             "hint": self.differing_defaults,
         }
@@ -92,6 +100,11 @@ def _is_plain(value: object) -> bool:
     return value is None or isinstance(value, bool | int | float | str)
 
 
+def _name(target: Target) -> str:
+    name = re.split("[:.]", label(target))[-1]
+    return re.sub(r"\W", "_", name).strip("_") or "subject"
+
+
 def label(target: Target) -> str:
     return target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)
 
@@ -101,3 +114,8 @@ def load_or_refuse(variant: Variant) -> Callable[..., Any]:
         return variant.load()
     except (Exception, SystemExit) as error:
         raise UsageError(f"cannot import {label(variant.target)}: {explain(error)}") from None
+
+
+def resolved_or_refuse(target: Target) -> Any:
+    load_or_refuse(variant := Variant("target", target))
+    return variant.resolved()

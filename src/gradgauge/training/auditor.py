@@ -18,6 +18,7 @@ from torch.optim.optimizer import (
 )
 
 from gradgauge.core.errors import UsageError
+from gradgauge.core.seeds import random_state_kept
 from gradgauge.core.torch_internals import (
     innermost_mode,
     intercepting_backward,
@@ -29,7 +30,6 @@ from gradgauge.declarations.known_failures import KnownFailure
 from gradgauge.declarations.project import find_project
 from gradgauge.reproducing.scripts import remove_stored_commands
 from gradgauge.results import store
-from gradgauge.subjects.operator.sandbox import random_state_kept
 from gradgauge.training.capturing import Capturer
 from gradgauge.training.functions import Functions
 from gradgauge.training.ledger import Ledger

@@ -18,6 +18,7 @@ from gradgauge.reports import (
     findings,
     ratios,
     summary,
+    sweeps,
 )
 from gradgauge.reports import overview as library
 from gradgauge.reports.dashboard import charts, overview, scales
@@ -164,6 +165,6 @@ def _templates() -> jinja2.Environment:
     environment.globals.update(
         audit=audit, charts=charts, device_comparison=device_comparison, figures=figures,
         findings=findings, library=library, ratios=ratios, scales=scales, summary=summary,
-        worded_error=worded_error,
+        sweeps=sweeps, worded_error=worded_error,
     )  # fmt: skip
     return environment

@@ -1,186 +1,39 @@
 """A routine for any function or module, from one example of its inputs."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any, TypedDict
+from dataclasses import replace
+from functools import partial
 
 import torch
-from torch import Tensor, nn
 
-from gradgauge.core.call import ALL_DTYPES, DTYPES, Call, Inputs, narrowest_dtype
-from gradgauge.core.errors import UsageError, explain
-from gradgauge.core.tensor_files import listing
-from gradgauge.core.tensors import identical
-from gradgauge.core.torch_internals import leaves, version
+from gradgauge.core.call import ALL_DTYPES, Call, Inputs
 from gradgauge.declarations.hard import HardInputs, Maker
 from gradgauge.declarations.routine import FromExample, FunctionRoutine
-from gradgauge.declarations.variant import Variant, module_state
 from gradgauge.declarations.workload import Calling, Workload
-from gradgauge.numerics.arithmetic import in_float64
-from gradgauge.numerics.formats import FLOAT8_DTYPES
-from gradgauge.subjects.function import modules, variations
-from gradgauge.subjects.function.autodiff import Differentiator, is_in_the_domain
-from gradgauge.subjects.function.example import Axes, Example
-from gradgauge.subjects.function.signatures import positional_names, variants_for
-from gradgauge.subjects.function.variations import Deriver, Variation
-from gradgauge.subjects.targets import Targets, label, load_or_refuse
+from gradgauge.subjects.function import variations
+from gradgauge.subjects.function.autodiff import other_values
+from gradgauge.subjects.function.example import with_replaced
+from gradgauge.subjects.function.recipes import SizedExample
+from gradgauge.subjects.function.sizing import shorter
+from gradgauge.subjects.function.subject import Function
+from gradgauge.subjects.function.variations import Variation
 
 
-class Usage(TypedDict, total=False):
-    """How to call a function. It is plain data, since a worker finds it out."""
-
-    builds: bool  # Whether the subject is a module's class, to be built from the options.
-    order: Sequence[str]  # The inputs that go by position.
-    trusted_order: Sequence[str]  # Where the trusted function has the same names in another order.
-    shared: Mapping[str, str]  # The tensors that both modules get, with the trusted one's names.
-    missing: Sequence[str]  # The parameters that only the trusted module has.
-    differing: Sequence[str]  # The constant buffers whose values differ between the modules.
-    dtype: str
-    uniform: bool  # Whether every float is cast to that dtype.
-    gradients: Sequence[str]
-    in_place: Sequence[str]
-    random: bool
-    perturbed: Sequence[str]
-    axes: Sequence[Axes]
-    searched: Sequence[str]
-    variations: Sequence[Variation]
-    many_rows: Variation | None
-    notes: Sequence[str]
-
-
-@dataclass(frozen=True)
-class _Function:
-    """The user's function and example.
-
-    Its code is imported only when inputs are made, so that no parent process runs it.
-    """
-
-    targets: Targets
-    inputs: Inputs
-    usage: Usage
-
-    @property
-    def options(self) -> Mapping[str, Any]:
-        return {} if self.usage.get("builds") else self.targets.options
-
-    @property
-    def variants(self) -> list[Variant]:
-        usage = self.usage
-        return variants_for(
-            self.targets,
-            usage.get("builds", False),
-            usage.get("order", ()),
-            usage.get("trusted_order", ()),
-            usage.get("shared", {}),
-        )
-
-    def series_definition(self) -> object:
-        """Return what the versions of stored series are made from. A change starts them anew."""
-        no_inputs = ("many_rows", "shared", "missing", "differing")
-        usage = {key: value for key, value in self.usage.items() if key not in no_inputs}
-        usage |= {"state": list(self.usage["shared"])} if "shared" in self.usage else {}
-        targets = vars(self.targets) | {"tolerance": self.targets.tolerance or 1e-5}
-        return {"targets": targets, "inputs": self.inputs, "usage": usage}
-
-    def call(self) -> Call:
-        order = self.usage["order"]
-        state = modules.state_of(self.variants) if "shared" in self.usage else {}
-        kwargs = {name: value for name, value in self.inputs.items() if name not in order}
-        call = Call({name: self.inputs[name] for name in order}, kwargs, state)
-        call = call.to(
-            "cpu", ALL_DTYPES[self.usage["dtype"]] if self.usage.get("uniform") else None
-        )
-        for path, tensor in call.tensors().items() if "gradients" in self.usage else ():
-            tensor.requires_grad_(path in self.usage["gradients"])
-        return call
-
-    @cached_property
-    def example(self) -> Example:
-        ignore_index = {**self.inputs, **self.targets.options}.get("ignore_index", -100)
-        return Example(self.call(), ignore_index if isinstance(ignore_index, int) else -100)
-
-    def oracle(
-        self, call: Call, differentiated: Sequence[str] = (), calling: Calling | None = None
-    ) -> Differentiator:
-        torch.default_generator.manual_seed(0)
-        load, in_place = self.variants[-1].load, self.usage.get("in_place", ())
-        return Differentiator(load, call, self.options, differentiated, in_place, calling=calling)
-
-
-def examine_function(targets: Targets, inputs: Inputs) -> Usage:
-    """Find out how to call the function, and which variations its trusted code accepts.
-
-    It raises a UsageError if the inputs do not fit.
-    """
-    subject = _resolved(targets.variants()[0])
-    usage: Usage = {"builds": isinstance(subject, type) and issubclass(subject, nn.Module)}
-    function, notes = _Function(targets, inputs, usage), []
-    subject, trusted = _resolved(function.variants[0]), _resolved(function.variants[-1])
-    usage["order"], usage["trusted_order"] = positional_names(
-        subject, trusted, label(targets.target), inputs, function.options
-    )
-    if isinstance(subject, nn.Module) and isinstance(trusted, nn.Module):
-        _share_state(function, subject, trusted)
-    elif isinstance(subject, nn.Module) and module_state(subject):
-        notes.append("The trusted code is no module, so parameters and buffers are not checked.")
-    call = function.call()
-    usage["dtype"] = narrowest_dtype(call.tensors())
-    castable = usage["dtype"] in DTYPES
-    if (
-        castable
-        and not _runs(function, call)
-        and _runs(function, call.to("cpu", ALL_DTYPES[usage["dtype"]]))
-    ):
-        usage["uniform"] = True
-        notes.append(f"The trusted code refuses mixed dtypes, so all are cast to {usage['dtype']}.")
-    _find_side_effects(function, call := function.call())
-
-    floats = {path: x for path, x in call.tensors().items() if x.is_floating_point()}
-    given = {path: x for path, x in floats.items() if path in Call(call.inputs).tensors()}
-    wanted = [path for path, x in given.items() if x.requires_grad]
-    if not wanted and any(x.dtype in FLOAT8_DTYPES for x in given.values()):
-        # torch's float8 kernels have no derivatives, although their formulas do.
-        notes.append("Beside float8 inputs, only inputs marked requires_grad are differentiated.")
-    else:
-        wanted = wanted or list(given)
-    gradients = [path for path in wanted if _has_gradient(function, call, path)]
-    if constant := ", ".join(path for path in wanted if path not in gradients):
-        notes.append(f"The oracle has no gradient for {constant}, so none is checked.")
-    usage["gradients"] = gradients + [
-        p for p in call.state if p in floats and floats[p].requires_grad
-    ]
-
-    example = function.example
-    deriver = Deriver(example, partial(_attempt, function))
-    free = dict.fromkeys([*example.varied, *usage["gradients"]])
-    constants = [p for p, x in floats.items() if p not in given and p not in call.state]
-    usage["perturbed"] = [path for path in free if path not in example.masks] + constants
-    usage["variations"] = deriver.variations(random=usage["random"], in_place=usage["in_place"])
-    usage["many_rows"] = deriver.many_rows()
-    return usage | {"axes": deriver.axes, "searched": example.varied, "notes": notes}
-
-
-def declare_function(targets: Targets, usage: Usage, inputs: Inputs) -> FunctionRoutine:
-    function, dtype = _Function(targets, inputs, usage), usage["dtype"]
-    captured = Workload(
-        "captured",
-        partial(_captured, function),
-        function.options,
-        tuple(dict.fromkeys([dtype, *ALL_DTYPES])),
-    )
+def declare_function(function: Function) -> FunctionRoutine:
+    """Return the routine of a function that has been examined. None of the user's code runs."""
+    targets, usage, dtype = function.targets, function.usage, function.usage["dtype"]
+    every_dtype = tuple(dict.fromkeys([dtype, *ALL_DTYPES]))
+    captured = Workload("captured", partial(_captured, function), function.options, every_dtype)
     derived = [
-        Workload(
-            each["name"],
-            partial(_derived, function, each),
-            function.options,
-            variations.dtypes_of(each, dtype),
-            generated=True,
-            calling=Calling(**each.get("calling", {})),
-        )
-        for each in filter(None, (*usage["variations"], usage["many_rows"]))
+        _workload(function, each)
+        for each in usage["variations"]
         if variations.dtypes_of(each, dtype)
+    ]
+    swept = [
+        Workload(
+            each["name"], partial(_derived, function, each), function.options, (dtype,), size=size
+        )
+        for each in usage["swept"]
+        for size in [(each["name"].rpartition("_")[0], each["sizes"][0][1])]
     ]
     searched = HardInputs(
         partial(_small, function), (1, 1), tuple(usage["searched"]), [], function.options,
@@ -196,33 +49,49 @@ def declare_function(targets: Targets, usage: Usage, inputs: Inputs) -> Function
         gradients=tuple(usage["gradients"]),
         in_place=tuple(usage["in_place"]),
         usual_dtypes=(dtype,),
-        workloads=[replace(captured, dtypes=(dtype,))],
+        workloads=swept or [replace(captured, dtypes=(dtype,))],
         hard=[captured, *derived, searched],
         from_example=FromExample(
-            ordinary,
-            partial(_rebuilt, function),
-            usage["perturbed"],
-            usage["random"],
-            usage.get("missing", ()),
-            targets.tolerance,
+            ordinary=ordinary,
+            rebuilt=partial(_rebuilt, function),
+            other=partial(_other, function),
+            why_invalid=function.why_invalid,
+            along=partial(_along, function),
+            structured=usage["structured"],
+            perturbed=usage["perturbed"],
+            random=usage["random"],
+            missing=usage.get("missing", ()),
+            tolerance=targets.tolerance,
         ),
     )
 
 
-def _resolved(variant: Variant) -> Any:
-    load_or_refuse(variant)
-    return variant.resolved()
+def _workload(function: Function, variation: Variation) -> Workload:
+    calling, control = Calling(**variation.get("calling", {})), variation.get("control")
+    return Workload(
+        variation["name"],
+        partial(_derived, function, variation),
+        function.options,
+        variations.dtypes_of(variation, function.usage["dtype"]),
+        tier="standard" if variation.get("slow") else "quick",
+        generated=True,
+        calling=calling,
+        on_request=calling.copies > 1,
+        extreme=variations.is_extreme(variation),
+        control=partial(_derived, function, control) if control else None,
+        shorter=[(share, partial(_derived, function, each)) for share, each in shorter(variation)],
+    )
 
 
-def _captured(function: _Function, _: torch.Generator) -> Call:
+def _captured(function: Function, _: torch.Generator) -> Call:
     return function.example.call
 
 
-def _derived(function: _Function, variation: Variation, generator: torch.Generator) -> Call:
-    return variations.make(function.example, variation, generator)
+def _derived(function: Function, variation: Variation, generator: torch.Generator) -> Call:
+    return function.derived(variation, generator)
 
 
-def _small(function: _Function, rows: int, columns: int) -> Maker:
+def _small(function: Function, rows: int, columns: int) -> Maker:
     """Return a maker of small inputs for the search.
 
     The first varied input's last axis gets `columns` elements, and every other axis `rows`.
@@ -235,24 +104,31 @@ def _small(function: _Function, rows: int, columns: int) -> Maker:
     return partial(example.resized, sizes)
 
 
-def _repaired(function: _Function, tensors: Inputs) -> Inputs:
+def _repaired(function: Function, tensors: Inputs) -> Inputs:
     return function.example.repaired(tensors)
 
 
-def _rebuilt(function: _Function, tensors: Inputs) -> Call:
+def _rebuilt(function: Function, tensors: Inputs) -> Call:
     return function.example.rebuilt(tensors)
 
 
-def _share_state(function: _Function, subject: nn.Module, trusted: nn.Module) -> None:
-    usage, given = function.usage, function.call()
-    call = replace(given, kwargs={**given.kwargs, **function.options})
-    reordered = {name: call.args[name] for name in usage["trusted_order"] or call.args}
-    shared = modules.shared_tensors(subject, trusted, call, replace(call, args=reordered))
-    usage["shared"], usage["missing"] = shared, modules.missing_parameters(trusted, shared)
-    usage["differing"] = modules.differing_constants(subject, trusted, shared)
+def _other(function: Function, call: Call) -> Call:
+    """Return other values in the same shapes, which obey the example's rules."""
+    example, other = function.example, other_values(call)
+    tensors = {path: x.detach() for path, x in other.tensors().items()}
+    if isinstance(example, SizedExample) or not example.inputs.keys() <= tensors.keys():
+        return other
+    masks = {path: call.tensors()[path] for path in example.masks}
+    return with_replaced(other, example.repaired(tensors | masks))
 
 
-def _hint(function: _Function) -> str:
+def _along(function: Function, path: str, x: torch.Tensor, change: torch.Tensor) -> torch.Tensor:
+    along = function.example.rules[path].along
+    assert along is not None
+    return along(x, change)
+
+
+def _hint(function: Function) -> str:
     given = len(function.usage["order"]) * (not function.usage["builds"])
     hints = [function.targets.differing_defaults(function.inputs, given)]
     if differing := ", ".join(function.usage.get("differing", ())):
@@ -261,64 +137,3 @@ def _hint(function: _Function) -> str:
             "buffer, so each module keeps its own. If it was learned, load it into both."
         )
     return " ".join(filter(None, hints))
-
-
-def _runs(function: _Function, call: Call) -> bool:
-    with suppress(Exception), torch.no_grad():
-        function.oracle(call.to("cpu")).forward()
-        return True
-    return False
-
-
-def _find_side_effects(function: _Function, call: Call) -> None:
-    bound = function.oracle(call.to("cpu", torch.float64))
-    before, random_state = bound.call.to("cpu").inputs, torch.get_rng_state()
-    try:
-        with in_float64(), torch.no_grad():
-            returned = leaves(bound.forward().value)
-    except Exception as error:
-        name, given = label(function.variants[-1].target), listing(Call(call.inputs).tensors())
-        raise UsageError(f"{name} does not take {given} in float64: {explain(error)}") from None
-    function.usage["random"] = not torch.equal(random_state, torch.get_rng_state())
-    # Without a trusted function, only returning the input shows that it is overwritten on purpose.
-    handed_back = {id(x) for x in returned if isinstance(x, Tensor) and version(x) > 1}
-    function.usage["in_place"] = [
-        name
-        for name, now in bound.call.inputs.items()
-        if handed_back & set(map(id, leaves(now)))
-        or (function.targets.against is not None and not identical(now, before[name]))
-    ]
-
-
-def _has_gradient(function: _Function, call: Call, path: str) -> bool:
-    bound = function.oracle(call.to("cpu", torch.float64), [path])
-    with in_float64():
-        try:
-            results = bound.forward().results().values()
-        except (RuntimeError, ValueError, TypeError):  # It refuses to be differentiated by this.
-            return False
-        if not (outputs := [x.sum() for x in results if getattr(x, "requires_grad", False)]):
-            return False
-        try:
-            outputs = [x.real if x.is_complex() else x for x in outputs]
-            return (
-                torch.autograd.grad(outputs, bound.leaves[path], allow_unused=True)[0] is not None
-            )
-        except Exception as error:  # The checks will report it, unless torch has no formula.
-            return function.targets.against is None or not isinstance(error, NotImplementedError)
-
-
-def _attempt(function: _Function, variation: Variation) -> tuple[dict[str, Any], int] | None:
-    calling = Calling(**variation.get("calling", {}))
-    try:
-        made = _derived(function, variation, torch.Generator().manual_seed(0))
-        call = made.to("cpu", torch.float64)
-        # A layout that the subject alone refuses is for the checks to report.
-        if function.targets.against is not None:
-            call = calling.lay_out(call)
-        bound = function.oracle(call, function.usage["gradients"])
-        with in_float64() as mode:
-            results = bound.forward().results()
-    except Exception:
-        return None
-    return (results, mode.work) if is_in_the_domain(call, results) else None

@@ -2,8 +2,10 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +18,7 @@ from gradgauge.core.torch_internals import operator_arguments
 from gradgauge.declarations import invariants
 from gradgauge.declarations.routine import FunctionRoutine
 from gradgauge.declarations.variant import Variant
+from gradgauge.numerics.arithmetic import Trace, uncompiled
 from gradgauge.numerics.checks import WORST, Check
 from gradgauge.subjects.driver import Clock, Driver, Outputs, Prepared
 from gradgauge.subjects.function import own_judge
@@ -28,6 +31,7 @@ from gradgauge.subjects.function.autodiff import (
 from gradgauge.subjects.function.grading import Grader
 from gradgauge.subjects.function.own_derivative import check_own_derivative
 from gradgauge.subjects.function.runs import FunctionRuns
+from gradgauge.subjects.function.sizing import MOST_WORK_OF_A_SUBJECT, expected_work
 from gradgauge.subjects.function.timed_calls import TimedCalls
 
 _SECOND = "second derivative"
@@ -45,6 +49,7 @@ class FunctionDriver(Driver[FunctionRoutine]):
     def __init__(self, routine: FunctionRoutine, setting: Setting, seed: int) -> None:
         super().__init__(routine, setting, seed)
         self._runs = FunctionRuns(routine, self.workload, self.call, self.dtype, self.device, seed)
+        self._setting = setting
         self._timed: dict[str, TimedCalls] = {}
         self._trusted_dtypes: dict[str, torch.dtype] | None = None
 
@@ -56,6 +61,16 @@ class FunctionDriver(Driver[FunctionRoutine]):
         self._timed[variant.name] = timed
         return Prepared(timed.run, first=timed.first_call, conclude=timed.conclude)
 
+    def passes(self, variant: Variant) -> dict[str, Prepared]:
+        bound, pending = self._runs.bind(variant), list[Outcome]()
+
+        def forward() -> None:
+            pending[:] = [bound.forward()]
+
+        backward = Prepared(lambda: bound.backward(pending.pop()), forward, single_use=True)
+        both = {"forward_time": Prepared(bound.forward), "backward_time": backward}
+        return both if bound.leaves else {"forward_time": both["forward_time"]}
+
     def consult_oracle(self) -> None:
         self._expected = self._runs.as_oracle(Differentiator.run).snapshot()
         self._grader = Grader(self._runs, self._expected.quantities(), _quantities)
@@ -64,14 +79,50 @@ class FunctionDriver(Driver[FunctionRoutine]):
         derived = self.routine.from_example and self.workload.generated
         if derived and not is_in_the_domain(self.call, self._expected.results()):
             return [Check.unchecked("value", "the oracle is not finite on these generated inputs")]
+        if derived and (reason := self._why_not(variant)):
+            return [Check.unchecked("value", reason)]
         try:
+            if self.workload.calling.draws and not self._runs.draws_like_the_oracle(variant):
+                return [Check.unchecked("value", "it draws other random numbers than the oracle")]
             return super().checks(variant, thorough=thorough)
         except Exception as error:
             on_purpose = isinstance(error, _REFUSALS) and is_deliberate(error)
             excused = on_purpose and not self.workload.calling.upstream_layout
+            excused |= bool(self.workload.shorter) and isinstance(error, torch.OutOfMemoryError)
             if not (derived and (excused or self._baseline == [])):
                 raise
             return [Check.unchecked("value", f"it refuses these inputs with {describe(error)}")]
+
+    def _why_not(self, variant: Variant) -> str:
+        """Say why these generated inputs are not for this variant, if they are not."""
+        assert self.routine.from_example is not None
+        if make := self.workload.control:
+            try:
+                (driver := self._sibling(make=make)).consult_oracle()
+                takes_any_value = all(check.passed for check in driver.check(variant))
+            except Exception:
+                takes_any_value = False
+            if not takes_any_value:
+                return "it relies on values within [0, 1], as the example has them"
+        if self.workload.shorter and self._expected_work(variant) > MOST_WORK_OF_A_SUBJECT:
+            return "it would take too much time or memory at this size"
+        return self.routine.from_example.why_invalid(self.call)
+
+    def _expected_work(self, variant: Variant) -> float:
+        """The size was chosen by the oracle's work, and the variant's may grow much faster."""
+        works = []
+        with suppress(Exception):  # The case itself will tell whether it may raise.
+            for share, make in self.workload.shorter if self.device.name == "cpu" else ():
+                bound = self._sibling(make=make)._runs.bind(variant)
+                with uncompiled(), Trace() as trace:
+                    bound.forward()
+                works.append((share, trace.work))
+        return expected_work(works, 1)
+
+    def _sibling(self, **changes: Any) -> "FunctionDriver":
+        workload = replace(self.workload, control=None, shorter=(), **changes)
+        routine = replace(self.routine, workloads=[workload], hard=())
+        return FunctionDriver(routine, self._setting, self.seed)
 
     def check(self, variant: Variant) -> list[Check]:
         if (timed := self._timed.get(variant.name)) and timed.outcome:
@@ -124,7 +175,7 @@ class FunctionDriver(Driver[FunctionRoutine]):
             checks += self._grader.check_results(got, self._expected, **how)
         for name, gradient in got.gradients.items():
             bound = routine.gradient_bound or routine.bound
-            checks.append(self._grader.grade(f"gradient of {name}", gradient, bound, **how))
+            checks.append(self._grader.grade_gradient(name, gradient, bound, **how))
         return checks + own_judge.judge(routine, self._runs, got.value, self._expected.value)
 
     def _check_types(self, variant: Variant, outcome: Outcome) -> Check:
@@ -194,6 +245,12 @@ class FunctionDriver(Driver[FunctionRoutine]):
             return checks
         if self._runs.bind(variant).is_once_differentiable():
             return not_offered
+        example, marked = routine.from_example, self._runs.differentiated
+        if example and (structured := marked & {*example.structured}):
+            reason = f"it is defined only along the structure of {', '.join(sorted(structured))}"
+            calling = replace(self.workload.calling, differentiated=sorted(marked - structured))
+            rest = self._sibling(calling=calling)._check_second_derivatives(variant)
+            return [Check.unchecked(_SECOND, reason), *rest]
         return [c if c.passed or c.remark else replace(c, remark=_REMEDY) for c in checks]
 
     @cached_property

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from gradgauge.core.call import Call, in_dtype, on_host
 from gradgauge.core.tensors import all_finite, finite_l2, identical
+from gradgauge.numerics.arithmetic import Trace
 from gradgauge.numerics.bounds import Bound
 from gradgauge.numerics.checks import Check
 from gradgauge.numerics.comparison import EMPTY, grade
-from gradgauge.numerics.formats import FLOAT8_DTYPES, coarsest, compute_dtype
+from gradgauge.numerics.formats import FLOAT8_DTYPES, coarsest, compute_dtype, is_narrow
 from gradgauge.numerics.noise import Noise
 from gradgauge.numerics.oracle import Answers, AsWritten, Oracle, Result
 from gradgauge.subjects.function.autodiff import Differentiator, Outcome
@@ -22,8 +23,8 @@ from gradgauge.subjects.function.runs import FunctionRuns
 
 # Inputs with at most this many different values are full of ties.
 _FEW_VALUES = 64
-# The cases that measure how sharp a pass was, if they have no more elements than this.
-_MEASURES_SHARPNESS, _MOST_ELEMENTS = ("captured", "many_rows"), 1 << 18
+_MOST_ELEMENTS, _MOST_WORK = 1 << 18, 20_000_000  # In a case that measures how sharp a pass was.
+_OFF_THE_STRUCTURE = "It is compared only along changes that keep the input's structure"
 _NO_GRADIENT = (
     "It is all zeros. If this input is not meant to have a gradient, mark those that are with "
     "requires_grad, or skip this check"
@@ -96,10 +97,61 @@ class Grader:
             check = grade(quantity, got, want, bound, scale=scale, must_be_finite=must_be_finite)
         return replace(check, optional=True) if check.skipped == EMPTY else check
 
+    def grade_gradient(self, path: str, got: Tensor, bound: Bound | None, **how: Any) -> Check:
+        """Like `grade`, but allow for the two ways in which right gradients differ by more."""
+        quantity, example = f"gradient of {path}", self._example
+        check, want = self.grade(quantity, got, bound, **how), self._expected[quantity]
+        if check.passed or example is None or got.shape != want.shape or not all_finite([got]):
+            return check
+        x = self._runs.call.tensors()[path].detach().double()
+        if path in example.structured:
+            return self._judge_along_the_structure(path, x, got)
+        return self._judge_as_shifted(check, x, got) or check
+
+    def _judge_along_the_structure(self, path: str, x: Tensor, got: Tensor) -> Check:
+        """Count only the changes of `x` that keep its structure.
+
+        Two functions that agree on all symmetric matrices may read different triangles, and their
+        gradients then differ by a skew-symmetric matrix.
+        """
+        assert self._example is not None
+        want = self._expected[quantity := f"gradient of {path}"]
+        within = want + self._example.along(path, x, got.double() - want)
+        # The part that was left out had its roundings too.
+        least = Noise(got.dtype).share() * finite_l2(got.double()) / math.sqrt(got.numel())
+        tolerance = self._example.tolerance
+        result = Result(quantity, within.to(got.dtype), least=lambda: least, tolerance=tolerance)
+        return replace(self._oracle.judge(result), remark=_OFF_THE_STRUCTURE)
+
+    def _judge_as_shifted(self, failed: Check, x: Tensor, got: Tensor) -> Check | None:
+        """Return a pass if the gradient is right for code that subtracts each row's maximum.
+
+        The derivative of that maximum is a sum over the row that cancels. Its rounding errors all
+        go to the largest element, which is therefore held only to the noise of the row's sum.
+        """
+        quantity, want = failed.quantity, self._expected[failed.quantity]
+        error = (got.double() - want).nan_to_num_(0, 0, 0)
+        for dim in reversed(range(x.dim())) if failed.place else ():
+            if not (top := x == x.amax(dim, keepdim=True))[tuple(failed.place or ())]:
+                continue
+            least = Noise(got.dtype).share() * finite_l2(want) / math.sqrt(x.numel() / x.shape[dim])
+            sums = Result(
+                quantity,
+                got.double().sum(dim).to(got.dtype),
+                partial(_row_sums, quantity, dim),
+                least=partial(float, least),
+            )
+            shared = top * (error * top).sum(dim, keepdim=True) / top.sum(dim, keepdim=True)
+            rest = self._judge(quantity, (got.double() - shared).to(got.dtype), False, False)
+            if rest.passed and self._oracle.judge(sums).passed:
+                return replace(rest, error=failed.error, largest_error=failed.largest_error)
+        return None
+
     def check_ties(self, got: Outcome) -> list[Check]:
         """Check the sum of the gradient over tied inputs, which may share it in any way."""
         tensors = Call(self._runs.call.inputs).tensors()
-        paths = [path for path in got.gradients if path in tensors]
+        structured = self._example.structured if self._example else ()
+        paths = [path for path in got.gradients if path in tensors and path not in structured]
         if not (self._example and paths and self._oracle.has_measured):
             return []
         values, groups = _joined(tensors, paths).unique(return_inverse=True)
@@ -137,14 +189,27 @@ class Grader:
             must_be_finite=must_be_finite,
             tolerance=self._example.tolerance,
         )
-        small = self._runs.call.elements <= _MOST_ELEMENTS
-        wanted = sharpness and small and self._runs.workload.name in _MEASURES_SHARPNESS
-        check = self._oracle.judge(result, sharpness=wanted)
+        check = self._oracle.judge(result, sharpness=sharpness and self._shows_sharpness(got))
         if quantity.startswith("gradient") and not check.passed and not got.ne(0).any():
             return replace(check, remark=_NO_GRADIENT)
         if check.status == "unchecked" and self._is_always_zero(quantity):
             return replace(check, optional=True)
         return check
+
+    def _shows_sharpness(self, got: Tensor) -> bool:
+        """Tell whether this case is worth all the noisy runs that a claim of sharpness needs."""
+        name = self._runs.workload.name
+        if self._runs.call.elements > _MOST_ELEMENTS:
+            return False
+        # Many rows show a bias best, and only a narrow dtype is tested for one.
+        shows_a_bias = name == "many_rows" and is_narrow(got.dtype)
+        return name == "captured" or (shows_a_bias and self._work <= _MOST_WORK)
+
+    @cached_property
+    def _work(self) -> int:
+        with Trace() as trace:
+            self._runs.as_oracle(self._act)
+        return int(trace.work)
 
     def _noise_of_terms(self, quantity: str, dtype: torch.dtype) -> float:
         """Return the noise that a derivative has where it vanishes because its terms cancel."""
@@ -199,6 +264,11 @@ class Grader:
 
 def _floats(answers: Answers) -> dict[str, Tensor]:
     return {n: x for n, x in answers.items() if isinstance(x, Tensor) and x.is_floating_point()}
+
+
+def _row_sums(quantity: str, dim: int, answers: Answers) -> Tensor:
+    gradient: Tensor = answers[quantity]
+    return gradient.sum(dim)
 
 
 def _without_infinities(x: Any) -> Any:

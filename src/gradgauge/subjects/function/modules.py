@@ -23,41 +23,63 @@ from gradgauge.declarations.variant import Variant, module_state, with_state
 from gradgauge.numerics.arithmetic import in_float64
 from gradgauge.subjects.function.autodiff import other_values
 
+# Entries of a call's state: a module's mode, and other options for its constructor.
+TRAINING, BUILT_WITH = "is training", "built with"
+
 
 @dataclass(frozen=True)
 class AnyFunction(Variant):
-    """A function, a module, or with `builds` a module's class whose options are its arguments."""
+    """A function, a module, or a module's class whose options are its arguments.
 
-    builds: bool = False
-    names: Mapping[str, str] = field(default_factory=dict)  # Its own, for the shared tensors.
+    Args:
+        built_from: For a class, gives its positional arguments.
+        names: A module's own names for the shared tensors.
+    """
+
+    built_from: Callable[[], Sequence[Any]] | None = None
+    names: Mapping[str, str] = field(default_factory=dict)
 
     def series_definition(self) -> object:
         """Return what the versions of stored series are made from. A change starts them anew."""
         return {key.name: getattr(self, key.name) for key in fields(Variant)}
 
-    def resolved(self) -> Any:
+    def resolved(self, **built_with: Any) -> Any:
         target = super().resolved()
-        if not (self.builds and isinstance(target, type)):
+        if not (self.built_from and isinstance(target, type)):
             return target
         with torch.random.fork_rng(devices=()):
             torch.default_generator.manual_seed(0)
-            return target(**self.options)
+            return target(*self.built_from(), **{**self.options, **built_with})
 
     def load(self, state: Mapping[str, Any] | None = None) -> Callable[..., Any]:
-        constants = (state or {}).get(_constants_key(self))
-        bound = with_state(self.resolved(), state, self.names, constants)
-        bound = bound if self.builds else partial(bound, **self.options)
+        own = state or {}
+        target = self.resolved(**own.get(BUILT_WITH, {}))
+        bound = with_state(target, state, self.names, own.get(_constants_key(self)))
+        if TRAINING in own:
+            bound = partial(_in_mode, target, own[TRAINING], bound)
+        bound = bound if self.built_from else partial(bound, **self.options)
         return bound if self.adapter is None else partial(self.adapter, bound)
 
 
-def state_of(variants: Sequence[Variant]) -> dict[str, Any]:
-    """Return a call's state: the shared tensors by name, and a dict of each module's constants."""
-    state: dict[str, Any] = {}
+def state_of(
+    variants: Sequence[Variant], built_with: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Return a call's state: the shared tensors by name, and a dict of each module's constants.
+
+    It raises if the options `built_with` give the modules parameters that they cannot share.
+    """
+    state: dict[str, Any] = {BUILT_WITH: dict(built_with)} if built_with else {}
     for variant in reversed(variants):  # The subject comes last, so its tensors are shared.
         assert isinstance(variant, AnyFunction)
-        if isinstance(module := variant.resolved(), nn.Module):
+        if isinstance(module := variant.resolved(**built_with or {}), nn.Module):
             own = module_state(module)
-            state |= {name: own.pop(theirs) for name, theirs in variant.names.items()}
+            shared = {
+                name: own.pop(theirs) for name, theirs in variant.names.items() if theirs in own
+            }
+            unlike = any(state.get(name, x).shape != x.shape for name, x in shared.items())
+            if built_with and (unlike or any(x.requires_grad for x in own.values())):
+                raise ValueError("these options give the modules other parameters")
+            state |= shared
             if own:
                 state[_constants_key(variant)] = {name: x.detach() for name, x in own.items()}
     return state
@@ -82,6 +104,19 @@ def differing_constants(
     mine, theirs = module_state(subject), module_state(trusted)
     pairs = ((a, b) for a, b in _paired(subject, trusted).items() if a not in shared)
     return [a for a, b in pairs if not torch.allclose(mine[a].double(), theirs[b].double())]
+
+
+def _in_mode(
+    module: nn.Module, training: bool, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call the user's module in a mode, and leave it in the one that it had."""
+    modes = {each: each.training for each in module.modules()}
+    module.train(training)
+    try:
+        return call(*args, **kwargs)
+    finally:
+        for each, mode in modes.items():
+            each.training = mode
 
 
 def _constants_key(variant: Variant) -> str:

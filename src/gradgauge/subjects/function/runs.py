@@ -1,7 +1,7 @@
 """Running a function's variants and its oracle in the way that a workload asks for."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -16,7 +16,7 @@ from gradgauge.core.tensors import identical
 from gradgauge.core.torch_internals import map_tensors
 from gradgauge.declarations.routine import FunctionRoutine
 from gradgauge.declarations.variant import Variant, with_state
-from gradgauge.declarations.workload import Workload
+from gradgauge.declarations.workload import Calling, Workload
 from gradgauge.devices import Device
 from gradgauge.numerics.arithmetic import Trace, in_float64, uncompiled
 from gradgauge.numerics.formats import compute_dtype
@@ -38,7 +38,8 @@ class FunctionRuns:
 
     @property
     def random(self) -> bool:
-        return bool(self.routine.from_example and self.routine.from_example.random)
+        example = self.routine.from_example
+        return bool(example and example.random) or self.workload.calling.draws
 
     @cached_property
     def differentiated(self) -> set[str]:
@@ -57,7 +58,7 @@ class FunctionRuns:
         """Give the variant a fresh copy of the inputs, laid out in memory as the workload says."""
         calling = self.workload.calling
         call = calling.lay_out(self.shown(call or self.call).to(place or self.device.place))
-        return self._differentiator(variant.load, call, calling)
+        return self.differentiator(variant.load, call, calling)
 
     def shown(self, call: Call) -> Call:
         hidden = self.routine.hidden
@@ -70,13 +71,13 @@ class FunctionRuns:
         """
         bound, order = self.bind(variant), self.workload.calling.order
         if order == "refilled":
-            bound.refill(other_values(self.call))
+            bound.refill(self._other_values())
             self._distract(bound.run)
             bound.refill(self.call)
         self.seed()
         random_state, outcome = self.device.random_state(), bound.forward()
         if order == "two_forwards":
-            self._distract(self.bind(variant, other_values(self.call)).forward)
+            self._distract(self.bind(variant, self._other_values()).forward)
         if order == "backward_twice":
             return bound, _backward_twice(bound, outcome), random_state
         return bound, bound.backward(outcome), random_state
@@ -94,7 +95,7 @@ class FunctionRuns:
         oracle, example, call = self.routine.oracle, self.routine.from_example, call or self.call
         load = oracle.load if isinstance(oracle, Variant) else partial(with_state, oracle)
         calling = replace(self.workload.calling, upstream_layout="")
-        bound = self._differentiator(load, call.to("cpu", torch.float64), calling)
+        bound = self.differentiator(load, call.to("cpu", torch.float64), calling)
         if rounding and example:
             bound.perturb = rounding.perturb
             arguments = Call(bound.call.inputs).tensors()
@@ -125,11 +126,28 @@ class FunctionRuns:
         narrow = (x.detach().to(like.dtype).requires_grad_(x.requires_grad) for x, like in pairs)
         return self.traced(act, call.with_tensors(narrow))[1].random_dtypes
 
-    def _differentiator(self, load: Any, call: Call, calling: Any) -> Differentiator:
+    def differentiator(
+        self, load: Any, call: Call, calling: Calling, paths: Collection[str] | None = None
+    ) -> Differentiator:
+        """Bind a function to these very tensors. `paths` replace the differentiated ones."""
         options, in_place = self.workload.options, self.routine.in_place
-        return Differentiator(
-            load, call, options, self.differentiated, in_place, self.random_seed, calling
-        )
+        paths = self.differentiated if paths is None else paths
+        return Differentiator(load, call, options, paths, in_place, self.random_seed, calling)
+
+    def draws_like_the_oracle(self, variant: Variant) -> bool:
+        """Tell whether a call leaves the random generators as the oracle's code does."""
+        states = []
+        for each in (variant, self.routine.oracle):
+            assert isinstance(each, Variant)
+            bound = self.bind(each)
+            self.seed()
+            bound.forward()
+            states.append(self.device.random_state())
+        return identical(*states)
+
+    def _other_values(self) -> Call:
+        example = self.routine.from_example
+        return (example.other if example else other_values)(self.call)
 
     def _distract(self, run: Callable[[], object]) -> None:
         """Make a call on other values.
@@ -141,10 +159,10 @@ class FunctionRuns:
 
 
 def _backward_twice(bound: Differentiator, outcome: Outcome) -> Outcome:
-    first = bound.backward(outcome, retain_graph=True).gradients
-    kept = map_tensors(Tensor.clone, first)
-    bound.upstream.clear()
-    try:
+    try:  # A compiled backward pass may reuse its saved tensors, and then refuses to keep them.
+        first = bound.backward(outcome, retain_graph=True).gradients
+        kept = map_tensors(Tensor.clone, first)
+        bound.upstream.clear()
         second = bound.backward(outcome)
     except RuntimeError as error:
         if re.search("retain_graph|twice|second time|only once", str(error)):

@@ -20,26 +20,24 @@ from gradgauge.subjects.targets import Targets
 
 def variants_for(
     targets: Targets,
-    builds: bool,
+    built_from: Callable[[], Sequence[Any]] | None,
     order: Sequence[str],
-    trusted_order: Sequence[str],
-    shared: Mapping[str, str],
+    orders: Mapping[str, Sequence[str]],
+    shared: Mapping[str, Mapping[str, str]],
 ) -> list[Variant]:
-    """Return the subject and the trusted code, ready to be called with the same arguments.
+    """Return the subjects and the trusted code, ready to be called with the same arguments.
 
-    `shared` maps the subject's names of the tensors that both modules get to the trusted one's.
+    `built_from` gives the positional arguments of a module's class. `Usage` describes the others.
     """
-    variants = targets.variants()
-    if trusted_order:
-        places = [list(order).index(name) for name in trusted_order]
-        variants[-1] = replace(variants[-1], adapter=partial(_reordered, places))
-    if builds:
-        variants = [replace(each, options={**targets.options, **each.options}) for each in variants]
-    names = [{name: name for name in shared}, shared]
-    return [
-        AnyFunction(**vars(each), builds=builds, names=own)
-        for each, own in zip(variants, names, strict=False)
-    ]
+    variants: list[Variant] = []
+    for each in targets.variants():
+        if own := orders.get(each.name):
+            each = replace(each, adapter=partial(_reordered, [list(order).index(n) for n in own]))
+        if built_from:
+            each = replace(each, options={**targets.options, **each.options})
+        names = shared.get(each.name, {})
+        variants.append(AnyFunction(**vars(each), built_from=built_from, names=names))
+    return variants
 
 
 def positional_names(

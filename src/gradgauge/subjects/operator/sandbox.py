@@ -1,8 +1,6 @@
 """Running a program's own code once more, in float64, without the program noticing."""
 
 import copy
-import random
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +9,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from gradgauge.core.seeds import random_state_kept
 from gradgauge.core.torch_internals import leaves, map_leaves, written_arguments
 from gradgauge.numerics.arithmetic import Float64, float64_by_default
 
@@ -58,21 +57,6 @@ def sandboxed(inputs: object, *owners: Any) -> Iterator[None]:
     """Every such run draws the same random numbers. `owners` are the classes whose code runs."""
     with random_state_kept(), _variables_kept(owners), float64_by_default(), Sandbox(inputs):
         yield
-
-
-@contextmanager
-def random_state_kept() -> Iterator[None]:
-    """Of Python, of NumPy, and of torch on the CPU."""
-    numpy = sys.modules.get("numpy")  # A worker in another environment may lack it.
-    of_python, of_numpy = random.getstate(), numpy and numpy.random.get_state()
-    of_torch = torch.get_rng_state()
-    try:
-        yield
-    finally:
-        torch.set_rng_state(of_torch)
-        random.setstate(of_python)
-        if numpy:
-            numpy.random.set_state(of_numpy)
 
 
 @contextmanager

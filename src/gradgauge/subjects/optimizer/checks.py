@@ -18,6 +18,7 @@ CHECKS: dict[Callable[[Run], Check | Iterable[Check]], Callable[[Run], object]] 
     side_effects.check_parameters: lambda run: True,
     side_effects.check_views: lambda run: run.scenario.layout == ONE_BUFFER,
     low_precision.check_rounding: lambda run: run.studies("rounding"),
+    low_precision.check_decay: lambda run: run.studies("decay"),
     conventions.check_conventions: lambda run: run.studies("conventions"),
     modes.check_modes: lambda run: run.studies("descent") and run.stepper.has_modes,
     invariants.check_descent: lambda run: run.tests_its_own_formula and run.studies("descent"),

@@ -1,6 +1,8 @@
 """What a half type's rounding does to updates that are smaller than a weight's last place."""
 
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -9,6 +11,7 @@ from gradgauge.core.call import Call
 from gradgauge.core.tensors import all_finite, identical, l2
 from gradgauge.numerics import policy
 from gradgauge.numerics.checks import Check, Limit
+from gradgauge.numerics.formats import name_of
 from gradgauge.numerics.judge import spreads_allowed
 from gradgauge.subjects.optimizer.chance import GlobalGenerator
 from gradgauge.subjects.optimizer.run import Run
@@ -17,6 +20,7 @@ from gradgauge.subjects.optimizer.stepping import Setup, Stepper, step_count
 QUANTITY = "rounding"
 # Of a weight's size. It is under half of the last place in both half types.
 _STEP = 2.0**-12
+_USUAL_DECAY = 0.01
 
 
 def with_small_updates(oracle: Setup) -> Call:
@@ -68,6 +72,31 @@ def check_rounding(run: Run) -> Check:
         limit=Limit("statistical", limit + chance, "the share of the update that chance explains"),
         figures={"update_bias": bias, "update_lost": -along},
     )
+
+
+def check_decay(run: Run) -> Iterator[Check]:
+    """Warn if weight decay changes no bit of the weights, although it moves the oracle's.
+
+    In bfloat16, `weight *= 1 - lr * decay` does nothing while that product is below 0.002. torch's
+    own AdamW has this fault, so it is no failure.
+    """
+    group = next(iter(run.stepper.optimizer.param_groups))
+    if not isinstance(decay := group.get("weight_decay"), int | float):
+        return
+    decay = decay or _USUAL_DECAY
+
+    def has_an_effect(setup: Setup) -> bool:
+        options = ({**setup.options, "weight_decay": value} for value in (decay, 0.0))
+        return not identical(*(replace(setup, options=each).run() for each in options))
+
+    with suppress(Exception):  # Its constructor may not take the option.
+        if has_an_effect(run.oracle) and not has_an_effect(run.stepper.setup):
+            steps, dtype = run.stepper.taken, name_of(run.stepper.weights[0].dtype)
+            remark = (
+                f"rounding to {dtype} loses a weight decay of {decay:g} altogether. After {steps} "
+                "steps the weights have the same bits as without it"
+            )
+            yield Check("weight decay", 0.0, remark=remark)
 
 
 def _randomness(setup: Setup) -> tuple[bool, bool]:

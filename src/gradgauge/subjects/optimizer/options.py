@@ -15,7 +15,10 @@ SWITCHES = ("foreach", "fused", "triton", "capturable")
 # These change how the optimizer must be called.
 _LEFT_ALONE = re.compile("differentiable|release|offload|fsdp|shard|distributed|group|_dim$")
 _FRACTIONS = re.compile("decay|momentum|dampening|^lr$|_lr$|^beta|^eps|^alpha")
-_OFF_AT_ZERO = ("momentum", "weight_decay")
+_MAY_BE_ZERO = re.compile(r"^(momentum|weight_decay|beta_?\d?|alpha|rho)$")
+CLIPS = re.compile("clip|max.*norm|norm.*max")
+# Half of the norm of the scenarios' usual gradients, and less than the elements of their spike.
+_CLIP = 0.05
 
 
 class Options(TypedDict):
@@ -55,13 +58,22 @@ def _values(parameter: inspect.Parameter) -> list[Any]:
     if default is None:
         kinds = set(re.findall(r"\w+", str(annotation))) - {"typing", "Optional", "None"}
         flag = name in SWITCHES or kinds == {"bool"}
-        return [True, False] if flag else [0.5] * (kinds == {"float"} and name != "lr")
+        number = "float" in kinds or annotation is parameter.empty
+        return (
+            [True, False]
+            if flag
+            else [_CLIP if CLIPS.search(name) else 0.5] * (number and name != "lr")
+        )
     if isinstance(default, tuple | list) and all(type(x) in (int, float) for x in default):
-        return [tuple(_other_fraction(name, x) for x in default)] * any(map(_is_float, default))
+        zeros = [(*default[:n], 0.0, *default[n + 1 :]) for n, x in enumerate(default) if x]
+        found = [tuple(_other_fraction(name, x) for x in default), *zeros * ("beta" in name)]
+        return found * any(map(_is_float, default))
     if _is_float(default) or (
         type(default) is int and ("float" in str(annotation) or _FRACTIONS.search(name))
     ):
-        return [_other_fraction(name, default), *[0.0] * bool(default and name in _OFF_AT_ZERO)]
+        if CLIPS.search(name) and "grad" in name:
+            return [_CLIP]
+        return [_other_fraction(name, default), *[0.0] * bool(default and _MAY_BE_ZERO.match(name))]
     # A small count, so that periodic work happens within a short run.
     return [2 if default == 3 else 3] if type(default) is int and default >= 0 else []
 

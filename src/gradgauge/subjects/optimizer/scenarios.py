@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from gradgauge.declarations.hard import HardInputs, Maker
 from gradgauge.declarations.models import Shapes
 from gradgauge.declarations.scenario import ONE_BUFFER, Scenario
 from gradgauge.declarations.workload import Workload
-from gradgauge.subjects.optimizer.options import SWITCHES
+from gradgauge.subjects.optimizer.options import CLIPS, SWITCHES
 
 _HALVES = ("bfloat16", "float16")
 _COLUMNS = 8
@@ -26,6 +27,7 @@ _MODEL: Shapes = [(16, 8, 3, 3), (16,), (24, 16)]
 _LARGE: Shapes = [(1031,), (257, 259), (64, 128)]
 _STEPS, _SHORT = 20, 8
 _MOST_PAIRS = 100
+_LARGE_RATE, _LARGE_DECAY = 0.1, 0.1  # The second is the share of a weight that one step takes.
 
 
 def hard_inputs(
@@ -48,8 +50,13 @@ def hard_inputs(
         of(_STEPS, ["ordinary"], "missing", missing=True),
         *(workload(*each) for each in (*_of_parameters(), *_of_loops(), *_of_groups(values))),
         *(
-            workload(name, _uneven, scenario, options={**options, **tried})
+            workload(name, _uneven, scenario, options={**options, **tried}, tier=tier)
             for name, scenario, tried in _of_options(values)
+            for tier in ["standard" if "_and_" in name else "quick"]
+        ),
+        *(
+            workload(name, make, scenario, options={**options, **tried})
+            for name, make, scenario, tried in _of_strong_options(options, values)
         ),
         *(
             workload(
@@ -72,6 +79,7 @@ def hard_inputs(
             workload(name, make, scenario, dtypes=_HALVES, usual_dtypes=("bfloat16",))
             for name, make, scenario in (
                 ("small_updates", _steady_matrix, Scenario(study="rounding")),
+                ("small_decay", _of(_PAIR), Scenario(study="decay", may_raise="on purpose")),
                 ("mixed_dtypes", _mixed_dtypes, Scenario(may_raise="on purpose")),
             )
         ),
@@ -129,6 +137,7 @@ def _of_groups(values: Mapping[str, Sequence[Any]]) -> Iterator[tuple[str, Maker
     if others:
         yield "group_options", _of(_PAIR * 2, 12), differing(group_options=others, invented=True)
     yield "group_added", _of(_PAIR * 2), differing(added_at=4, study="descent")
+    yield "group_late", partial(_with_a_late_group, _of(_PAIR * 2, 12)), differing()
     yield "group_empty", _of(_PAIR * 2, _SHORT), differing(groups="empty")
 
 
@@ -149,7 +158,31 @@ def _of_options(
             invented=not all(isinstance(value, bool | str) for value in tried.values()),
         )
         rest = {name: value for name, value in tried.items() if name not in SWITCHES}
-        yield re.sub(r"\W", "_", f"with_{'_and_'.join(words)}".removesuffix(".0")), scenario, rest
+        yield _plain(f"with_{'_and_'.join(words)}"), scenario, rest
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"\W", "_", re.sub(r"\.0\b|[() ]", "", name))
+
+
+def _of_strong_options(
+    options: Mapping[str, Any], values: Mapping[str, Sequence[Any]]
+) -> Iterator[tuple[str, Maker, Scenario, dict[str, Any]]]:
+    """Yield the cases for options whose effect, or whose order, the usual values would hide."""
+    invented = Scenario(may_raise="on purpose", invented=True)
+    decay, rate = options.get("weight_decay"), options.get("lr", _LARGE_RATE)
+    if (
+        isinstance(rate, float)
+        and rate
+        and ("weight_decay" in values or (decay and "lr" in values))
+    ):
+        tried = {"lr": rate} if "lr" in values else {}
+        tried |= {"weight_decay": _LARGE_DECAY / rate} if "weight_decay" in values else {}
+        yield "with_large_decay", _uneven, invented, tried
+    for name in filter(CLIPS.search, values):  # The norm may be each group's, or that of all.
+        grouped = replace(invented, groups="differing")
+        make = partial(_uneven, shapes=_PAIR * 2)
+        yield f"with_{name}_in_groups", make, grouped, {name: values[name][0]}
 
 
 def _of(shapes: Shapes, steps: int = _STEPS) -> Maker:
@@ -171,10 +204,10 @@ def _history(steps: int, size: int, **kind: bool) -> Maker:
     return make
 
 
-def _uneven(generator: torch.Generator) -> Inputs:
+def _uneven(generator: torch.Generator, shapes: Shapes = _PAIR) -> Inputs:
     """A spike and a lull, without which clipping and running maxima would change nothing."""
     scales = torch.tensor([1, 1, 8, 1, 0.05, 0.05, 0.05, 1])[:, None]
-    inputs = _random(_PAIR, len(scales), generator)
+    inputs = _random(shapes, len(scales), generator)
     return inputs | {"history": [scales * each for each in inputs["history"]]}
 
 
@@ -192,6 +225,13 @@ def _zero_weights(make: Maker, generator: torch.Generator) -> Inputs:
 def _without_gradients(make: Maker, generator: torch.Generator) -> Inputs:
     skipped = torch.isin(torch.arange(_SHORT), torch.tensor([0, 3]))
     return make(generator) | {"skipped": skipped[:, None].repeat(1, len(_PAIR))}
+
+
+def _with_a_late_group(make: Maker, generator: torch.Generator) -> Inputs:
+    inputs = make(generator)
+    skipped = torch.zeros(len(inputs["history"][0]), len(inputs["weights"]), dtype=torch.bool)
+    skipped[:4, -len(_PAIR) :] = True
+    return inputs | {"skipped": skipped}
 
 
 def _mixed_dtypes(generator: torch.Generator) -> Call:

@@ -2,8 +2,6 @@
 
 import inspect
 import math
-import random
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -15,6 +13,7 @@ from torch import Tensor, nn
 
 from gradgauge.core.call import Call, copy_to
 from gradgauge.core.layouts import in_one_buffer, lay_out
+from gradgauge.core.seeds import seed_everything
 from gradgauge.core.tensors import identical
 from gradgauge.declarations.scenario import ONE_BUFFER, Scenario
 from gradgauge.numerics.arithmetic import in_float64
@@ -276,11 +275,7 @@ class Stepper:
     def _seed(self, step: int) -> None:
         if self.scenario.seed is not None:
             seed = (self.scenario.seed * 1_000_003 + step + 1) % 2**32
-            on_host = self.setup.device == "cpu"  # Seeding absent cards takes a millisecond.
-            (torch.default_generator.manual_seed if on_host else torch.manual_seed)(seed)
-            random.seed(seed)
-            if numpy := sys.modules.get("numpy"):
-                numpy.random.seed(seed)
+            seed_everything(seed, cards=self.setup.device != "cpu")
 
 
 def _laid_out(tensors: list[Tensor], layout: str) -> list[Tensor]:
