@@ -158,6 +158,10 @@ def functions(session: nox.Session) -> None:
     """Verify other projects' functions, and count catches. Words after -- choose the studies."""
     install(session, "real")
     session.install("--no-deps", "liger-kernel==0.8.7")  # Its chunked losses need no Triton.
+    libraries = "kornia==0.10.0 timm==1.0.32 monai==1.6.2 pytorch-metric-learning==2.9.0"
+    libraries += " torchvision==0.28.0 torchaudio==2.11.1 fla-core==0.6.2"
+    session.install("--no-deps", *libraries.split())
+    session.install("kornia_rs", "einops", "scikit-learn", "pillow")
     session.run("python", "-m", "studies.functions", *session.posargs)
 
 

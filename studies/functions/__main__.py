@@ -1,13 +1,14 @@
 """`python -m studies.functions [STUDY ...]`
 
-The studies are catches, sharpness, themselves, forms, decompositions and libraries.
+The studies are catches, sharpness, losses_and_layers, themselves, forms, decompositions and
+libraries.
 """
 
 import sys
 
 import torch
 
-from studies.functions import of_torch, sharpness
+from studies.functions import of_torch, of_vision_and_audio, sharpness
 from studies.functions.catches import count_catches
 from studies.functions.other_forms import other_forms
 from studies.functions.pairs import Pair, verdict
@@ -15,12 +16,17 @@ from studies.functions.reproductions import REPRODUCTIONS
 
 
 def _libraries() -> dict[str, Pair]:
+    of_vision_and_audio.without_compiled_parts()  # transformers imports torchvision.
     from studies.functions import of_libraries  # The other studies need neither library.
 
     return of_libraries.of_transformers() | of_libraries.of_liger()
 
 
-_COUNTS = {"catches": count_catches, "sharpness": sharpness.print_table}
+_COUNTS = {
+    "catches": count_catches,
+    "sharpness": sharpness.print_table,
+    "losses_and_layers": of_vision_and_audio.print_verdicts,
+}
 _STUDIES = {
     "themselves": of_torch.themselves,
     "forms": other_forms,

@@ -65,6 +65,16 @@ def _dpo_without_chosen_tokens() -> str | None:
     return "the loss is NaN if every chosen label is ignored" if loss.isnan() else None
 
 
+def _jsd_of_a_sure_teacher() -> str | None:
+    from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
+
+    loss = LigerFusedLinearJSDLoss(weight_hard_loss=0, weight_soft_loss=1, compiled=False)
+    student, label = (torch.zeros(1, 2), torch.eye(2)), tensor([0])
+    near, far = (loss(*student, tensor([[gap, 0]]), torch.eye(2), label) for gap in (50.0, 200.0))
+    found = f"the loss is {near:.3f} if the teacher's logits are 50 apart, and {far:.3f} at 200"
+    return None if torch.allclose(near, far) else found
+
+
 _DECOMPOSED: dict[Any, tuple[Any, ...]] = {
     **dict.fromkeys(
         (aten.softplus.default, aten.elu.default, aten.celu.default, aten.selu.default),
@@ -80,6 +90,7 @@ _DECOMPOSED: dict[Any, tuple[Any, ...]] = {
 REPRODUCTIONS: dict[str, Callable[[], str | None]] = {
     **{str(op).split(".")[1]: partial(_decomposition, op, *at) for op, at in _DECOMPOSED.items()},
     **{name: partial(_chunks_summed_in_bfloat16, name) for name in ("CPO", "SimPO", "ORPO")},
+    "JSD": _jsd_of_a_sure_teacher,
     "DPO": _dpo_without_chosen_tokens,
     "ForCausalLMLoss": _causal_loss_of_transposed_logits,
 }

@@ -1,6 +1,7 @@
 """The smallest fault in an RMSNorm that gradgauge finds, beside `torch.testing.assert_close`."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -75,6 +76,7 @@ def _assert_close(subject: Faulty, inputs: list[Tensor]) -> None:
 
 def print_table() -> bool:
     """Return whether gradgauge was at least as sharp in every cell."""
+    warnings.filterwarnings("ignore", "unchecked")
     sharper = True
     for dtype in DTYPES:
         for kind in FAULTS:
