@@ -26,13 +26,13 @@ def inputs_of(pair: Pair, dtype: torch.dtype | None = None) -> Any:
     return map_tensors(cast, pair.inputs())
 
 
-def verdict(pair: Pair, dtype: str = "", **hints: Any) -> tuple[str, str]:
+def verdict(pair: Pair, dtype: str = "", *, quick: bool = False, **hints: Any) -> tuple[str, str]:
     """Gives "pass", "fail" or "refused", and the message."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
             routine = function_routine(pair.subject, inputs_of(pair), against=pair.trusted, **hints)
-            assert_accurate(routine, dtype=dtype or ())
+            assert_accurate(routine, dtype=dtype or (), quick=quick)
         except AssertionError as failure:
             return "fail", str(failure)
         except UsageError as refusal:

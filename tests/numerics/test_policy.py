@@ -7,6 +7,8 @@ import torch
 
 from gradgauge.numerics import policy
 from gradgauge.numerics.arithmetic import in_float64
+from gradgauge.numerics.bounds import relative_to_baseline
+from gradgauge.numerics.checks import Check
 from gradgauge.numerics.formats import last_place, typical_rounding
 from gradgauge.numerics.judge import judge
 from gradgauge.numerics.noise import Noise
@@ -125,6 +127,10 @@ def flipped_beside_a_kink(distance):
 
 
 # The factor that loosens each constant, and a fault with its size.
+def beside_a_baseline(size):
+    return relative_to_baseline(Check("value", size), Check("value", 1.0), "peer", excuse=True)
+
+
 PINS = {
     "PLAINLY_WRONG": (2, drowned_in_noise, 0.26),
     "FALSE_ALARM_RATE": (1 / 2, one_element_in_noise, 0.00892),
@@ -143,6 +149,7 @@ PINS = {
     "LONGEST_NARROW_SUM": (2, scattered_after_eight_additions, 0.076),
     "NARROW_INTERMEDIATES": (2, scattered_where_the_trusted_code_widens, 0.042),
     "LONGEST_RUNNING_SUM": (2, long_sum_of_equal_terms, 0.0046),
+    "TIMES_THE_BASELINE": (2, beside_a_baseline, 5),
     "JUMP_REACH": (2, flipped_beside_a_kink, 1.2e-06),
 }
 

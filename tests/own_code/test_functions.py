@@ -25,10 +25,16 @@ SIGNS = {
 }
 
 
+def first_failure(pair):
+    """The long cases are slow to fail, so they run only if the quick ones pass."""
+    found = verdict(pair, quick=True)
+    return found if found[0] == "fail" else verdict(pair)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_typical_faults(name):
     case = CASES[name]
-    outcome, message = verdict(Pair(case.wrong, case.trusted, case.inputs))
+    outcome, message = first_failure(Pair(case.wrong, case.trusted, case.inputs))
     assert outcome == "fail"
     assert re.search(SIGNS.get(name, "gradient of"), message), message
     assert verdict(Pair(case.right, case.trusted, case.inputs)) == ("pass", "")
@@ -36,7 +42,7 @@ def test_typical_faults(name):
 
 @pytest.mark.parametrize("bug", BUGS, ids=lambda bug: bug.function.__name__)
 def test_reported_bugs(bug):
-    assert verdict(bug.pair(faulty=True))[0] == "fail"
+    assert first_failure(bug.pair(faulty=True))[0] == "fail"
     assert verdict(bug.pair(faulty=False)) == ("pass", "")
 
 

@@ -4,8 +4,8 @@
 difference between a value and its nearest neighbour in the dtype. A "narrow" dtype is float16,
 bfloat16 or a float8, and a "wide" one is float32 or float64.
 
-`tests/numerics/test_policy.py` pins each constant with a case whose verdict changes when the
-constant is loosened twofold.
+Each constant is pinned by a case whose verdict changes when it is loosened twofold. The judge's are
+in `tests/numerics/test_policy.py`, and the others among the tests of what they limit.
 """
 
 # What counts as a check
