@@ -6,7 +6,10 @@ The fixture holds the versions that release 0.2.0 gave to the bundled suite and 
 import json
 
 import pytest
+import torch
 
+from gradgauge import function_routine
+from gradgauge.engine import series_version
 from gradgauge.integrations.asv import asv_benchmarks
 from support import FIXTURES, ROOT, make_project
 
@@ -35,10 +38,9 @@ routines = [
 ]
 """
 # The errors of their gradients are now measured with other upstream gradients.
-DIFFERENTIATED = {
-    "bundled": {"entropy", "neglogp", "log_esp", "topk_loss"},
-    "own": {"softplus", "silu", "Norm"},
-}
+DIFFERENTIATED = {"entropy", "neglogp", "log_esp", "topk_loss"}
+# That release made the list of a function's variations part of each version, and it has grown.
+FROM_AN_EXAMPLE = {"softplus", "silu", "Norm"}
 
 
 def versions(folder):
@@ -55,5 +57,19 @@ def test_only_the_series_whose_definition_changed_start_anew(suite, tmp_path):
         for metric, version in metrics.items()
         if now[f"{case}.track_{metric}"] != version
     }
-    cases = (case for case in RELEASED[suite] if case.partition(".")[0] in DIFFERENTIATED[suite])
-    assert changed == {(case, "error") for case in cases}
+    assert changed == {
+        (case, metric)
+        for case, metrics in RELEASED[suite].items()
+        for metric in metrics
+        for routine in [case.partition(".")[0]]
+        if routine in FROM_AN_EXAMPLE or (routine in DIFFERENTIATED and metric == "error")
+    }
+
+
+def test_a_functions_series_follows_its_example_and_not_its_variations():
+    def version(x, **more):
+        routine = function_routine(torch.tanh, [x], **more)
+        return series_version(routine, routine.workloads[0], "time")
+
+    x = torch.randn(4, 8)
+    assert version(x) == version(x, valid=lambda x: len(x) == 4) != version(2 * x)

@@ -42,7 +42,7 @@ def completed(
         place, _, name = _path(against or subjects[0]).rpartition(":")
         if name not in _CLASSES:
             raise UsageError(
-                "a function needs inputs. Give --inputs a file with a tensor for each of them, or "
+                "a function needs --inputs: a file with a tensor for each of its inputs, or "
                 "MODULE:NAME of a function that makes them"
             )
         inputs = f"{place}:get_inputs"
