@@ -182,4 +182,4 @@ def test_a_small_element_is_held_to_its_own_last_place_unless_its_terms_cancel(c
     exact = values(10_000) * (1 - 0.99 * first(10_000))
     runs = [typical_rounding(HALF) * (torch.ones_like(exact) if cancels else exact)]
     got = (exact + 3 * last_place(exact, HALF) * first(10_000)).to(HALF)
-    assert judge("value", got, exact, Noise(HALF, samples=[runs])).passed == cancels
+    assert judge("value", got, exact, Noise(HALF, [runs], may_cancel=False)).passed == cancels

@@ -349,9 +349,9 @@ class Assessment:
     def _limits_if_rounded_once(self, block: _Block, usual: Tensor) -> Tensor:
         noise = self._noise
         # A small element is held to its own last place, unless it is small because terms cancel.
-        size = block.exact.abs()
-        own = size * (policy.WELL_CONDITIONED * typical_rounding(noise.dtype))
-        for run in self._runs:
+        size = block.size if noise.may_cancel else block.exact.abs()
+        for run in () if noise.may_cancel else self._runs:
+            own = block.exact.abs() * (policy.WELL_CONDITIONED * typical_rounding(noise.dtype))
             size = size.where(run[block.where].abs() <= own, block.size)
         spacing = last_place(block.exact, self._dtype).clamp_min_(last_place(size, noise.dtype))
         limits = spacing.clamp_min_(noise.smallest(self._dtype)).mul_(policy.ROUNDED_ONCE_ULPS)

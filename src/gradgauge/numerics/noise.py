@@ -31,6 +31,7 @@ class Noise:
         roundings: How often the stored result was rounded, as a weight is in every step.
         slack: The most that those roundings can add up to in each element, if all go one way.
         pooled: Whether any single element may be as noisy as the noisiest one.
+        may_cancel: Whether any small element may be the difference of terms of typical size.
     """
 
     dtype: torch.dtype
@@ -41,6 +42,7 @@ class Noise:
     roundings: float = 1.0
     slack: Tensor | None = None
     pooled: bool = False
+    may_cancel: bool = True
 
     @property
     def sources(self) -> list[Sequence[Tensor]]:

@@ -163,7 +163,8 @@ class Oracle:
     def _noises(self, result: Result, got: Tensor, exact: Tensor) -> Iterator[tuple[Noise, float]]:
         """Yield ever better estimates of the noise, each with how many times too low it can be."""
         own = torch.float32 if got.dtype in FLOAT8_DTYPES else got.dtype
-        noise = Noise(own, roundings=result.roundings, slack=result.slack, pooled=result.pooled)
+        noise = Noise(own, roundings=result.roundings, slack=result.slack)
+        noise = replace(noise, pooled=result.pooled, may_cancel=result.may_cancel or result.pooled)
         yield noise, math.inf
         dtype = self._as_written.precisions.get(result.quantity, own)
         trusted = _deviation(result.of(self._as_written.answers), exact)

@@ -7,7 +7,6 @@ passes only what the judge would pass before measuring any noise, and it never f
 
 import math
 
-import torch
 from torch import Tensor
 
 from gradgauge.core.tensors import in_blocks, l2, masked_places, ratio
@@ -21,6 +20,7 @@ from gradgauge.numerics.noise import Noise
 def screen(quantity: str, got: Tensor, exact: Tensor, start: Tensor | None = None) -> Check | None:
     """Return a pass, or None if the judge must decide. `judge` describes the arguments.
 
+    >>> import torch
     >>> exact = torch.linspace(1, 4, 10_000, dtype=torch.float64)
     >>> screen("value", exact.bfloat16(), exact).status
     'ok'
@@ -41,8 +41,6 @@ def screen(quantity: str, got: Tensor, exact: Tensor, start: Tensor | None = Non
     # Each element's least noise is `own` times its `scale`.
     times = noise.share() / own
     typical = max(times * length / math.sqrt(count), noise.smallest(dtype) / own)
-    in_float32 = policy.ELEMENT_ROUNDINGS * Noise(torch.float32).share() * length / math.sqrt(count)
-    least = max(in_float32 / policy.ROUNDED_ONCE_ULPS, noise.smallest(dtype)) / unit_roundoff(dtype)
     error = norm = peak = signals = along = apart = 0.0
     for mine, right, *before in in_blocks(*flat):
         signal = before[0].double().sub_(right) if before else right
@@ -51,8 +49,6 @@ def screen(quantity: str, got: Tensor, exact: Tensor, start: Tensor | None = Non
         errors = mine.double() - right
         error = math.hypot(error, l2(errors))
         norm += float(errors.div_(scale).dot(errors))
-        if is_narrow(dtype) and not before:  # A small element is held to its own last place.
-            errors.mul_(scale).div_(right.abs().clamp_min_(least))
         peak = max(peak, *(abs(float(end)) for end in errors.aminmax()))
         if before or is_narrow(dtype):  # Correct rounding has no bias, so only the rest counts.
             rest, signal = (mine - right.to(dtype)).double().div_(scale), signal / scale
