@@ -69,7 +69,8 @@ def _rotation_of_a_vector(axis_angle: Tensor) -> Tensor:
 
 def _rotation_of_a_unit_quaternion(quaternion: Tensor) -> Tensor:
     real, cross = quaternion[..., :1, None], _skew(quaternion[..., 1:])
-    return torch.eye(3, dtype=quaternion.dtype).add(2 * real * cross + 2 * cross @ cross)
+    turn: Tensor = 2 * real * cross + 2 * cross @ cross
+    return torch.eye(3, dtype=quaternion.dtype) + turn
 
 
 def _of_kornia() -> dict[str, Pair]:
