@@ -60,7 +60,7 @@ def _covariance(size: int) -> Tensor:
 def _skew(v: Tensor) -> Tensor:
     x, y, z = v.unbind(-1)
     zero = torch.zeros_like(x)
-    return torch.stack([zero, -z, y, z, zero, -x, -y, x, zero], -1).unflatten(-1, (3, 3))
+    return torch.stack([zero, -z, y, z, zero, -x, -y, x, zero], -1).view(*v.shape, 3)
 
 
 def _rotation_of_a_vector(axis_angle: Tensor) -> Tensor:
