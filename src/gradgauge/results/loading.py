@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gradgauge.core.errors import UsageError, describe
-from gradgauge.core.files import DAMAGE, read_json
+from gradgauge.core.files import DAMAGE, PRIVATE, read_json
 from gradgauge.results import comparison_files, store
 from gradgauge.results.asv_files import AsvReader, is_asv
 from gradgauge.results.asv_history import INDEX_NAME
@@ -80,7 +80,7 @@ def _json_files(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
         # Not into a run's saved cases or replays, asv's site, or a tool's own folders.
         is_site = {"asv.js", "index.json"} <= set(names)
-        passed_over = store.SUBFOLDERS if store.FILE_NAME in names else ()
+        passed_over = (*store.SUBFOLDERS, PRIVATE) if store.FILE_NAME in names else ()
         folders[:] = [
             name
             for name in folders
