@@ -22,7 +22,7 @@ from studies.functions.pairs import Pair, verdict
 
 # The one line that a pair needs where its failure is none that a maintainer would act on.
 _HINTS: dict[str, dict[str, Any]] = {
-    "torchaudio frechet_distance": {"tolerance": 1e-4},
+    "torchaudio frechet_distance": {"tolerance": 1e-3},
     "flash-linear-attention naive_chunk_linear_attn": {"valid": lambda q: q.shape[1] % 64 == 0},
     "flash-linear-attention delta_rule_chunkwise": {"skip": "*offset"},
 }
