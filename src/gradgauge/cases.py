@@ -10,7 +10,7 @@ from typing import TypeVar
 from gradgauge.core.call import ALL_DTYPES
 from gradgauge.core.errors import UsageError, unknown
 from gradgauge.declarations.routine import Routine
-from gradgauge.declarations.workload import Workload
+from gradgauge.declarations.workload import NO_DTYPE, Workload
 from gradgauge.devices import is_card
 
 _DTYPE_SPELLINGS = {
@@ -36,7 +36,8 @@ class Setting:
 
     def __str__(self) -> str:
         threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
-        return f"{self.routine} {self.workload} {self.dtype} {self.device} {threads}"
+        parts = self.routine, self.workload, self.dtype, self.device, threads
+        return " ".join(filter(None, parts))
 
 
 @dataclass(frozen=True)
@@ -182,7 +183,7 @@ def _combinations(workload: Workload, filters: Filters, device: str) -> list[tup
     pairs = declared_combinations(workload)[: 1 if filters.quick else None]
     if filters.hard:  # A regime's values may not fit another dtype.
         pairs = [(d, "1") for d in workload.dtypes if not filters.dtypes or d in filters.dtypes]
-    elif filters.dtypes:
+    elif filters.dtypes and workload.dtypes != NO_DTYPE:
         pairs = [
             pair
             for dtype in filters.dtypes
@@ -199,7 +200,7 @@ def matching(kind: str, patterns: Sequence[str], names: Iterable[str]) -> list[s
     """Return the names that fit any pattern, or all if there is none. An exact spelling wins."""
     known, found = list(dict.fromkeys(names)), set()
     for pattern in patterns:
-        exact = [name for name in known if fnmatchcase(name, pattern)]
+        exact = [name for name in known if name == pattern or fnmatchcase(name, pattern)]
         if not (
             fitting := exact or [n for n in known if fnmatchcase(_folded(n), _folded(pattern))]
         ):

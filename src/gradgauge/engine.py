@@ -12,6 +12,7 @@ import torch
 from gradgauge.cases import Group, Setting, thread_count
 from gradgauge.core.errors import DeviceLost, Unavailable, explain
 from gradgauge.core.forks import end_returning_forks
+from gradgauge.core.tensors import storage_bytes
 from gradgauge.core.torch_internals import unlimited_recompilation
 from gradgauge.declarations.fingerprint import fingerprint
 from gradgauge.declarations.routine import (
@@ -28,6 +29,8 @@ from gradgauge.metrics import bandwidth, memory, timing, tracing
 from gradgauge.metrics.definitions import METRICS, Observations
 from gradgauge.numerics.checks import Check
 from gradgauge.results.records import Result, Stage
+from gradgauge.subjects.benchmark.declaring import BenchmarkRoutine
+from gradgauge.subjects.benchmark.driver import BenchmarkDriver
 from gradgauge.subjects.driver import Driver, Prepared
 from gradgauge.subjects.function.copies import CopiesDriver
 from gradgauge.subjects.function.driver import FunctionDriver
@@ -91,7 +94,8 @@ def evaluate(
     with driver.device.in_use(deterministic=deterministic and driver.compares_bits):
         cases.start(driver)
         if schedule or cases.wanted("first call"):
-            _measure_costs(cases, driver, schedule if is_timed(group.setting.device) else None)
+            timed = schedule if is_timed(group.setting.device) else None
+            driver.around(partial(_measure_costs, cases, driver, timed))
         for variant, result in cases.remaining() if visit else ():
             with cases.guard(variant.name):
                 visit(driver, variant, result)  # type: ignore[misc]
@@ -111,6 +115,8 @@ def open_driver(routine: Routine, setting: Setting, seed: int = 0) -> Driver[Rou
         return (CopiesDriver if copied else FunctionDriver)(routine, setting, seed)
     if isinstance(routine, OptimizerRoutine):
         return (ConformanceDriver if routine.usage else OptimizerDriver)(routine, setting, seed)
+    if isinstance(routine, BenchmarkRoutine):
+        return BenchmarkDriver(routine, setting, seed)
     if isinstance(routine, OperationRoutine):
         return OperationDriver(routine, setting, seed)
     if isinstance(routine, DerivativeRoutine):
@@ -130,7 +136,7 @@ def series_version(routine: Routine, workload: Workload, metric: str) -> str:
 
     It covers the inputs, the options and the method, and for the error also the oracle.
     """
-    if isinstance(routine, RecordedRoutine):  # Its inputs are whatever the script had.
+    if isinstance(routine, RecordedRoutine | BenchmarkRoutine):  # No workload makes their inputs.
         return fingerprint(_METHOD_VERSION)
     gradients = getattr(routine, "gradients", ())
     parts = [_METHOD_VERSION, workload.make, workload.options, gradients]
@@ -158,7 +164,6 @@ class _Cases:
         }
 
     def start(self, driver: Driver[Routine]) -> None:
-        self.metrics = [metric for metric in self.metrics if metric.applies(type(driver.device))]
         self.seen = {name: Observations(driver.device) for name in self.results}
         self._card = driver.device if isinstance(driver.device, Accelerator) else None
         self._version = cache(partial(series_version, self._routine, driver.workload))
@@ -167,7 +172,10 @@ class _Cases:
             with self.guard(variant.name, "import"):
                 if reason := variant.why_not_on(driver.device.name):
                     raise Unavailable(reason)
-                variant.load()
+                driver.load(variant)
+        if self.metrics and driver.metrics:
+            self.metrics = [METRICS[name] for name in driver.metrics]
+        self.metrics = [metric for metric in self.metrics if metric.applies(type(driver.device))]
 
     def wanted(self, phase: str) -> set[str]:
         return {metric.name for metric in self.metrics if metric.phase == phase}
@@ -230,7 +238,8 @@ def _measure_costs(
     def start(variant: Variant, seen: Observations) -> None:
         checked = schedule and cases.wanted("accuracy") and variant.role != "reference"
         call = driver.prepare_checked(variant, clock) if checked else driver.prepare(variant)
-        seen.prepared, seen.first_call = call, call.first() if call.first else clock(call.run)
+        seen.prepared = call
+        seen.first_call = call.first() if call.first else timing.time_once(call, device)
 
     for variant, result in cases.remaining():
         seen = cases.seen[variant.name]
@@ -241,12 +250,13 @@ def _measure_costs(
                 else:
                     start(variant, seen)
                 assert seen.prepared is not None
-                seen.counts = tracing.trace(seen.prepared.run, device) if counted else None
+                seen.counts = tracing.trace(seen.prepared, device) if counted else None
             result.fallbacks = sorted(fallbacks) or None
             cases.read(variant.name, "retention")
             cases.read(variant.name, "first call")
             if schedule:
-                timers[variant.name] = timing.Timer(seen.prepared, device)
+                anew = partial(driver.prepare, variant)
+                timers[variant.name] = timing.Timer(seen.prepared, device, anew=anew)
                 for name, part in driver.passes(variant).items() if driver.workload.size else ():
                     seen.passes[name] = timing.Timer(part, device)
                     timers[f"{variant.name} {name}"] = seen.passes[name]
@@ -259,7 +269,7 @@ def _measure_costs(
             inputs = driver.call.summary() | {"options": options}
             for _, result in cases.remaining():
                 result.inputs = inputs
-        large = memory.state_bytes(driver.call.inputs) >= bandwidth.smallest_input(device)
+        large = storage_bytes(driver.call.inputs) >= bandwidth.smallest_input(device)
         if driver.routine.traffic and large and timers and "bandwidth" in cases.wanted("timing"):
             traffic = driver.routine.traffic(**driver.call.inputs, **driver.options)
             timers[_STREAM] = bandwidth.stream_timer(device)
@@ -300,7 +310,7 @@ def _check_accuracy(
             if thorough and driver.device.finds_fallbacks and failure is None:
                 # The checks will tell whether it may raise here.
                 with driver.device.watching_fallbacks() as fallbacks, suppress(Exception):
-                    tracing.trace(driver.prepare(variant).run, driver.device, runs=1)
+                    tracing.trace(driver.prepare(variant), driver.device, runs=1)
                 result.fallbacks = sorted(fallbacks) or None
             if failure is None:
                 result.inputs = result.inputs or {"elements": driver.call.elements}

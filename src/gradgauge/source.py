@@ -17,6 +17,8 @@ from gradgauge.declarations.suite import load_suite, make_importable
 from gradgauge.engine import open_driver
 from gradgauge.reproducing.recorded import RecordedCall
 from gradgauge.reproducing.saved_case import read_case
+from gradgauge.subjects.benchmark.declaring import declare_benchmarks
+from gradgauge.subjects.benchmark.runner import Suites
 from gradgauge.subjects.captured import with_captured
 from gradgauge.subjects.function import kernelbench
 from gradgauge.subjects.function.declaring import declare_function
@@ -55,6 +57,7 @@ class Source:
     routine: str | None = None  # The declared one that `inputs` are for.
     saved_case: str | None = None
     usage: Any = None  # What `examine` found out.
+    existing: Suites | None = None  # The benchmarks for asv and pytest-benchmark.
 
     def check_flags(self) -> None:
         if self.optimizer and self.function:
@@ -81,8 +84,10 @@ class Source:
     def moved(self, to: Callable[[str], str]) -> "Source":
         """Return a copy in which each path has been passed through `to`."""
         paths = {"suite": self.suite, "inputs": self.tensor_file, "saved_case": self.saved_case}
-        files = {name: to(path) for name, path in paths.items() if path}
-        return replace(self, folders=list(map(to, self.folders)), **files)  # type: ignore[arg-type]
+        files: dict[str, Any] = {name: to(path) for name, path in paths.items() if path}
+        if self.existing:
+            files["existing"] = self.existing | {"root": to(self.existing["root"])}
+        return replace(self, folders=list(map(to, self.folders)), **files)
 
     def examine(self) -> Any:
         """Try the user's code to find out how to declare it.
@@ -122,7 +127,8 @@ class Source:
         elif self.function:
             found = [declare_function(self._function(self.usage))]
         else:
-            found = list(load_suite(Path(self.suite)).routines.values())
+            found = list(load_suite(Path(self.suite)).routines.values()) if self.suite else []
+            found += declare_benchmarks(self.existing) if self.existing else ()
         if self.routine:
             found = [with_captured(_named(self.routine, found), tensors, _keywords(self.option))]
         if case:

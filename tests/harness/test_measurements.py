@@ -9,6 +9,7 @@ from benchmarks.rmsprop import rmsprop
 from gradgauge import Scenario, Variant, Workload
 from gradgauge.cases import Setting
 from gradgauge.core.call import copy_to
+from gradgauge.core.tensors import storage_bytes
 from gradgauge.devices import open_device
 from gradgauge.engine import open_driver
 from gradgauge.execution import turns
@@ -38,7 +39,7 @@ def test_freeing_an_earlier_block_hides_nothing():
 
 def test_state_counts_shared_storage_once():
     flat = torch.empty(100)
-    assert memory.state_bytes([{"a": flat[:10], "step": 3}, {"a": flat[10:]}]) == 400
+    assert storage_bytes([{"a": flat[:10], "step": 3}, {"a": flat[10:]}]) == 400
 
 
 def test_the_timer_batches_interleaves_and_keeps_set_up_off_the_clock(monkeypatch):

@@ -11,6 +11,7 @@ from gradgauge.cli.options import (
     Budget,
     Cards,
     Out,
+    Pytest,
     Quick,
     Ray,
     Resume,
@@ -177,6 +178,7 @@ def compare(
     ] = None,
     base_python: Annotated[str | None, _interpreter("base")] = None,
     head_python: Annotated[str | None, _interpreter("head")] = None,
+    pytest: Pytest = None,
     accept: Annotated[
         list[str] | None,
         Option(
@@ -192,7 +194,10 @@ def compare(
     ray: Ray = None,
     timeout: Timeout = _TIMEOUT,
 ) -> None:
-    """Compare two commits or environments in results, time and memory. A regression exits 1."""
+    """Compare two commits or environments in results, time and memory. A regression exits 1.
+
+    It takes your declared routines, and the benchmarks that you have for asv.
+    """
     _work("gate").compare(**locals())
 
 
@@ -202,6 +207,7 @@ def bisect(
     selection: Selection,
     good: Annotated[str, Argument(help="A commit without the regression.")],
     bad: Annotated[str, Argument(help="A later commit with it.")],
+    pytest: Pytest = None,
     budget: Budget = None,
     timeout: Timeout = _TIMEOUT,
 ) -> None:
@@ -216,6 +222,7 @@ def calibrate(
     seconds: Annotated[
         float, Option(min=0, help="How long to repeat the comparison. It runs at least once.")
     ] = 300,
+    pytest: Pytest = None,
     budget: Budget = None,
     timeout: Timeout = _TIMEOUT,
 ) -> None:

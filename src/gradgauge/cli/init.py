@@ -2,9 +2,14 @@
 
 import os
 import re
+import shlex
+from contextlib import suppress
 from pathlib import Path
 
 from gradgauge.cli.output import show
+from gradgauge.declarations.project import find_project
+from gradgauge.gate.existing import HOW_TO_RUN, left_out, with_existing_suites
+from gradgauge.git import GitError, git
 from gradgauge.starter.files import write_files
 from gradgauge.starter.repository import examine, own_origin
 
@@ -14,7 +19,8 @@ def init(package: str | None, origin: str | None) -> None:
     if Path(origin).exists():
         origin = Path(origin).resolve().as_uri()
     origin, given = _without_credentials(origin), origin
-    for action, path in write_files(repository, origin):
+    written = list(write_files(repository, origin))
+    for action, path in written:
         show(f"{action:8} {os.path.relpath(path)}")
     notes = []
     if origin != given:
@@ -33,12 +39,31 @@ def init(package: str | None, origin: str | None) -> None:
             f'building, set include = ["{repository.package}*"] under '
             "[tool.setuptools.packages.find]."
         )
-    notes.append(
-        f"Commit these files, and try `gradgauge run`. Then make {repository.suite}/example.py "
-        "measure your own code."
-    )
+    if ignored := _ignored([path for action, path in written if action == "wrote"]):
+        notes.append(f"git ignores some of these files. Add them with: git add -f {ignored}")
+    if repository.asv or repository.pytest:
+        places = ", ".join([*filter(None, [repository.asv]), *repository.pytest])
+        notes.append(
+            f"This repository has benchmarks already, in {places}. `gradgauge compare HEAD` runs "
+            "them as they are. Add the packages that they need to the workflow."
+        )
+    if repository.configured and (missing := left_out(with_existing_suites(find_project()))):
+        notes.append(f"{missing} {HOW_TO_RUN}.")
+    notes.append("Commit these files.")
+    if repository.suite:
+        notes[-1] += (
+            f" Try `gradgauge run`, and make {repository.suite}/example.py measure your code."
+        )
     for note in notes:
         show(f"\n{note}")
+
+
+def _ignored(files: list[Path]) -> str:
+    names = "\0".join(os.path.relpath(file) for file in files)
+    with suppress(GitError):  # Its exit status is 1 if none is ignored.
+        found = git(Path.cwd(), "check-ignore", "-z", "--stdin", stdin=names)
+        return shlex.join(filter(None, found.split("\0")))
+    return ""
 
 
 def _without_credentials(url: str) -> str:

@@ -17,5 +17,5 @@ def list_cases(selection: Selection, quick: bool, hard: bool) -> None:
         table.add_row(*map(str, vars(group.setting).values()), " ".join(names))
     console.print(table)
     cases = sum(len(group.variants) for group in plan.groups)
-    origin = " ".join(plan.flags) or plan.project.suite
+    origin = " ".join(plan.flags) or plan.source.suite
     show(f"{cases} cases from {origin}. * marks a subject, which must pass.")

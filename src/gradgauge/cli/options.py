@@ -35,6 +35,14 @@ Ray = Annotated[
         metavar="ADDRESS", help="Spread the cases over a running Ray cluster: HOST:PORT or 'auto'."
     ),
 ]
+Pytest = Annotated[
+    list[str] | None,
+    Option(
+        metavar="PATH",
+        help="Take only the tests here that use the fixture `benchmark`. Repeatable, also with "
+        "pytest's own arguments, as in --pytest=-k --pytest=small.",
+    ),
+]
 Budget = Annotated[
     float | None,
     Option(

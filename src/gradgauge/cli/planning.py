@@ -1,6 +1,7 @@
 """Turning a command's options into the suite, the cases and the devices to measure."""
 
 import atexit
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -11,12 +12,14 @@ from gradgauge.cases import Filters, Group, select
 from gradgauge.cli.options import Selection
 from gradgauge.cli.output import warn
 from gradgauge.core.errors import UsageError
-from gradgauge.declarations.project import Project, find_project
+from gradgauge.declarations.project import Project, bundled_suite, find_project
 from gradgauge.declarations.routine import Routine
 from gradgauge.devices import is_card
 from gradgauge.devices.base import interprets_triton
 from gradgauge.execution.worker import Environment, describe_device
-from gradgauge.gate.trees import exported, packages_in
+from gradgauge.gate.layout import packages_in
+from gradgauge.gate.listing import list_existing
+from gradgauge.gate.trees import exported
 from gradgauge.results.environment import describe_environment
 from gradgauge.source import Source
 
@@ -36,6 +39,8 @@ class Plan:
     flags: list[str]  # Those that brought the user's own code or inputs.
     cards: dict[str, int]  # For each device that is a card: how many of this host's to use.
     ray: str | None  # The address of the cluster that measures, if this host does not.
+    not_run: str = ""  # In the gate, a sentence about the repository's other benchmarks.
+    is_narrowed: bool = False  # Whether the flags have left those out.
 
     @property
     def notes(self) -> list[str]:
@@ -58,46 +63,63 @@ def filters_of(selection: Selection, *, quick: bool = False, hard: bool = False)
     return Filters(*given)
 
 
+def project_of(selection: Selection) -> Project:
+    project = find_project()
+    if project.root is None and (selection.optimizer or selection.function):
+        return replace(project, root=Path.cwd(), source="src" if Path("src").is_dir() else ".")
+    return project
+
+
 def make_plan(
     selection: Selection,
     filters: Filters,
+    project: Project | None = None,
+    versions: Sequence[Environment] = (),
     *,
-    base: str | None = None,
-    python: str | None = None,
     saved_case: Path | None = None,
     cards: str | None = None,
     ray: str | None = None,
 ) -> Plan:
     """Load the suite, choose its cases and open their devices, or raise a UsageError.
 
-    Code that the flags name is first tried in a worker, to learn how it is called. The gate has
-    that done at the commit `base` and in the interpreter `python`, since the head may be broken.
+    Code that the flags name is first tried in a worker, to learn how it is called. The gate gives
+    its two `versions`, and has that done in the base, since the head may be broken.
     """
-    project, own = find_project(), selection.own()
+    project, own = project or project_of(selection), selection.own()
     has_target = bool(selection.optimizer or selection.function)
-    if project.root is None and has_target:
-        project = replace(project, root=Path.cwd(), source="src" if Path("src").is_dir() else ".")
-    elif project.root is None and not saved_case:
-        warn("No [tool.gradgauge] table names a suite here, so this is the bundled one.")
-    folders = () if base and project.build is not None else _source_folders(project)
-    source = Source(
-        str(project.suite), list(map(str, (Path.cwd(),) * bool(own or saved_case) + folders)), **own
+    suite, first = project.suite, versions[0] if versions else Environment()
+    if not (suite or has_target or versions):
+        if project.given and not saved_case:
+            raise UsageError(
+                f"{project.file}: [tool.gradgauge] needs the folder of your declarations, such as "
+                'suite = "benchmarks". Without one, only compare, bisect and calibrate work'
+            )
+        if not saved_case:
+            warn("No [tool.gradgauge] table names a suite here, so this is the bundled one.")
+        suite = bundled_suite()
+    unbuilt = versions and (project.build is not None or not (suite or has_target))
+    folders = (Path.cwd(),) * bool(own or saved_case) + (
+        () if unbuilt else _source_folders(project)
     )
+    source = Source(str(suite or ""), list(map(str, folders)), **own)
     if selection.inputs and not has_target and len(filters.routines) == 1:
         source = replace(source, routine=filters.routines[0])
     source.check_flags()
+    if versions and project.has_existing_suites:
+        source = replace(source, existing=list_existing(project, *versions))
     if own.keys() - {"skip"}:
-        with ExitStack() as stack:
-            tree = stack.enter_context(exported(project, base, python)) if base else None
-            usage = Environment(source, tree, python=python).ask("trying the code", "examine")
-        source = replace(source, usage=usage)
-    elif not saved_case:
+        trying = replace(first, source=source)
+        source = replace(source, usage=trying.ask("trying the code", "examine"))
+    elif not (saved_case or versions):
         project.check_routine_names(source.routines())
     source = replace(source, saved_case=str(saved_case) if saved_case else None)
     if ray is not None and cards is not None:
         raise UsageError("give --cards or --ray, not both; Ray uses every card that is free")
     here = filters.devices if ray is None else ()  # A cluster's nodes describe their own.
-    described, routines = {name: describe_device(name, python) for name in here}, source.routines()
+    described, routines = (
+        {name: describe_device(name, first.python) for name in here},
+        source.routines(),
+    )
     groups, flags = select(routines, filters), selection.own_flags()
     counts = _count_cards(cards, described)
     return Plan(project, source, routines, filters, groups, described, flags, counts, ray)

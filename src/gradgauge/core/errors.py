@@ -13,6 +13,7 @@ _LIBRARIES = {"torch", "numpy", "scipy", "numba", *sys.stdlib_module_names}
 # A `raise` in one of these modules is no decision of the subject's. torch's optimizers can be
 # subjects themselves, so only their base class counts.
 _MACHINERY = re.compile(r"gradgauge\.|torch\.(?!optim\.(?!optimizer))|numpy\.|scipy\.")
+NOT_DECLARED = "this version does not declare it"
 
 
 class UsageError(ValueError):
@@ -40,6 +41,10 @@ class Unavailable(Exception):
     """
 
 
+class Unloadable(Exception):
+    """The declarations do not load. The message is the whole cause, as it was first worded."""
+
+
 class Refusal(Exception):
     """The harness has recognised that a subject does not offer something."""
 
@@ -65,6 +70,8 @@ def is_deliberate(error: BaseException) -> bool:
 def describe(error: BaseException) -> str:
     """Return an exception's type and message on one line."""
     message = " ".join(str(error).split())[:400]
+    if isinstance(error, Unloadable):
+        return message
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 

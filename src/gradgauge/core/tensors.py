@@ -2,12 +2,14 @@
 
 import ctypes
 import math
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Mapping
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from gradgauge.core.torch_internals import leaves
+from gradgauge.core.torch_internals import inner_tensors, leaves
 
 _BLOCK_ELEMENTS = 1 << 16
 SMALLEST_MASK = -9900.0  # Older models mask with -1e4.
@@ -99,3 +101,28 @@ def magnitudes(x: Tensor) -> Tensor:
     """Return the size of each finite element, with the median size in place of a 0."""
     size = x.abs().nan_to_num_(0, 0, 0)
     return size.masked_fill_(x == 0, float(size.median()) or 1.0)
+
+
+def storage_bytes(holder: object, others: object = ()) -> int:
+    """Return the bytes of storage that `holder` keeps alive in any way, and `others` do not."""
+    own, theirs = (
+        {
+            x.untyped_storage().data_ptr(): x.untyped_storage().nbytes()
+            for x in _tensors(each, set())
+        }
+        for each in (holder, others)
+    )
+    return sum(size for address, size in own.items() if address not in theirs)
+
+
+def _tensors(value: object, seen: set[int]) -> Iterator[Tensor]:
+    if id(value) in seen or isinstance(value, type | ModuleType | str | int | float):
+        return
+    seen.add(id(value))
+    if isinstance(value, Tensor):
+        yield from inner_tensors(value)
+    parts = [*getattr(value, "__dict__", {}).values()]
+    if isinstance(value, Mapping | list | tuple | set | deque):
+        parts += value.values() if isinstance(value, Mapping) else value
+    for part in parts:
+        yield from _tensors(part, seen)

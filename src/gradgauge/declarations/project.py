@@ -1,7 +1,7 @@
 """The `[tool.gradgauge]` table of the nearest pyproject.toml."""
 
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from importlib.util import find_spec
@@ -14,14 +14,17 @@ from gradgauge.declarations.thresholds import Thresholds
 from gradgauge.devices import kind_of
 
 _WITHOUT_A_SUITE = ("known_failures", "accept")  # These also serve --optimizer and --function.
-_KEYS = ("suite", "source", "build", "devices", "thresholds", "routines", *_WITHOUT_A_SUITE)
+_OF_EXISTING = ("asv", "pytest", "not_gated")
+_KEYS = (
+    "suite", "source", "build", "devices", "thresholds", "routines", *_OF_EXISTING,
+    *_WITHOUT_A_SUITE,
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Project:
-    suite: Path
-    # The folder of the pyproject.toml that names the suite; None with the bundled suite.
-    root: Path | None = None
+    suite: Path | None = None  # The folder of its declarations.
+    root: Path | None = None  # Its top folder, if it has settings or is being compared.
     # The folder that holds the measured packages, relative to `root`. It alone comes from a commit.
     source: str = "."
     # The devices that asv has series for.
@@ -33,6 +36,21 @@ class Project:
     known_failures: tuple[KnownFailure, ...] = ()
     accepted: dict[str, str] = field(default_factory=dict)  # Why a routine's results change.
     file: Path | None = None  # The pyproject.toml.
+    given: Collection[str] = ()  # The keys that its table has.
+    asv: str | None = None  # The folder of the benchmarks that were written for asv.
+    pytest: tuple[str, ...] = ()  # The arguments with which pytest finds those of pytest-benchmark.
+    not_gated: tuple[str, ...] = ()  # The paths whose benchmarks are left out on purpose.
+
+    @property
+    def has_existing_suites(self) -> bool:
+        return bool(self.asv or self.pytest)
+
+    @property
+    def existing_paths(self) -> list[Path]:
+        """The files and folders that hold the benchmarks for asv and pytest-benchmark."""
+        assert self.root is not None
+        names = [name.partition("::")[0] for name in (self.asv, *self.pytest) if name]
+        return [(self.root / name).resolve() for name in names if (self.root / name).exists()]
 
     def thresholds_for(self, routine: str) -> Thresholds:
         return self.routine_thresholds.get(routine, self.thresholds)
@@ -49,7 +67,7 @@ def find_project(start: Path | None = None) -> Project:
     files = (parent / "pyproject.toml" for parent in (folder, *folder.parents))
     path = next((file for file in files if file.is_file()), None)
     if path is None:
-        return Project(_bundled_suite())
+        return Project()
     document = read_pyproject(path)
     try:
         table = document.get("tool", {}).get("gradgauge", {})
@@ -82,15 +100,12 @@ def _project(root: Path, table: Any) -> Project:
             raise unknown("[tool.gradgauge] key", key, _KEYS)
     known = read_known_failures(table.get("known_failures", []))
     if not table.keys() - {*_WITHOUT_A_SUITE}:
-        return Project(_bundled_suite(), known_failures=known)
-    if not table.get("suite"):
-        raise UsageError(
-            '[tool.gradgauge] needs the folder of your declarations, such as suite = "benchmarks"'
-        )
+        return Project(known_failures=known)
+    given = tuple(table)
     table = {"source": "src" if (root / "src").is_dir() else ".", "devices": ["cpu"]} | table
-    for key in ("suite", "source"):
-        if not isinstance(table.get(key), str) or not (root / table[key]).is_dir():
-            raise UsageError(f"[tool.gradgauge] {key} = {table.get(key)!r} is not a folder")
+    for key in (key for key in ("suite", "source", "asv") if key in table):
+        if not (table[key] and isinstance(table[key], str) and (root / table[key]).is_dir()):
+            raise UsageError(f"[tool.gradgauge] {key} = {table[key]!r} is not a folder")
     devices = table["devices"]
     if not isinstance(devices, list) or not devices or not all(isinstance(d, str) for d in devices):
         raise UsageError(f"[tool.gradgauge] devices must be a list of names; got {devices!r}")
@@ -112,10 +127,19 @@ def _project(root: Path, table: Any) -> Project:
             f"[tool.gradgauge] build must be true, false or a list of pip's options; got {build!r}"
         )
     arguments = None if build is False else () if build is True else tuple(build)
-    suite = (root / table["suite"]).resolve()
+    suite = (root / table["suite"]).resolve() if "suite" in table else None
     return Project(
-        suite, root, table["source"], tuple(devices), thresholds, by_routine, arguments, known
-    )
+        suite, root, table["source"], tuple(devices), thresholds, by_routine, arguments, known,
+        given=given, asv=table.get("asv"), pytest=_texts(table, "pytest"),
+        not_gated=_texts(table, "not_gated"),
+    )  # fmt: skip
+
+
+def _texts(table: dict[str, Any], key: str) -> tuple[str, ...]:
+    texts = [value] if isinstance(value := table.get(key, []), str) else value
+    if not isinstance(texts, list) or not all(text and isinstance(text, str) for text in texts):
+        raise UsageError(f'[tool.gradgauge] {key} must be a list like ["tests"]; got {value!r}')
+    return tuple(texts)
 
 
 def _accepted(table: dict[str, Any]) -> dict[str, str]:
@@ -128,7 +152,7 @@ def _accepted(table: dict[str, Any]) -> dict[str, str]:
     return reasons
 
 
-def _bundled_suite() -> Path:
+def bundled_suite() -> Path:
     spec = find_spec("gradgauge_suite")
     if spec is None or not spec.submodule_search_locations:
         raise UsageError("the bundled suite is missing; reinstall gradgauge")

@@ -69,6 +69,10 @@ class Routine:
         lists = (each.workloads() if isinstance(each, HardInputs) else [each] for each in self.hard)
         return [workload for workloads in lists for workload in workloads]
 
+    @property
+    def needs_a_fresh_worker(self) -> bool:
+        return False
+
     def searched_inputs(self, variant: str, dtype: str) -> list[HardInputs]:
         return [
             inputs

@@ -13,6 +13,7 @@ from gradgauge.declarations.names import check_name
 from gradgauge.declarations.scenario import Scenario
 
 Tier = Literal["quick", "standard", "large"]
+NO_DTYPE = ("",)  # For a benchmark that makes its own inputs.
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import threading
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 from gradgauge.core import processes
@@ -68,9 +69,11 @@ def relay_address(python: str) -> str:
 
 
 def _start_relay(python: str) -> tuple[processes.Child, str]:
-    # A copy of this package alone, so that nothing else of this environment comes along.
+    # Copies of these packages alone, so that nothing else of this environment comes along.
     folder = Path(tempfile.mkdtemp(dir=scratch_folder()))
-    shutil.copytree(Path(__file__).parents[1], folder / "gradgauge")
+    for spec in map(find_spec, ("gradgauge", "asv_runner", "pympler")):
+        if spec and spec.origin:
+            shutil.copytree(Path(spec.origin).parent, folder / spec.name)
     paths = os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))
     variables = {"PYTHONPATH": paths, "GRADGAUGE_CACHE": str(cache_folder())}
     variables |= dict.fromkeys((LENT, "TMPDIR"), scratch_folder())

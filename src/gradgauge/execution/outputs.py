@@ -23,7 +23,9 @@ from gradgauge.declarations.routine import Routine
 from gradgauge.declarations.variant import Variant
 from gradgauge.numerics.checks import Check
 from gradgauge.results.records import Result
+from gradgauge.results.watching import INSTALLED, PACKAGE
 from gradgauge.subjects import versions
+from gradgauge.subjects.benchmark.driver import BenchmarkDriver
 from gradgauge.subjects.driver import Driver
 from gradgauge.subjects.fixes import without_the_fix
 
@@ -36,6 +38,9 @@ def record_digest(driver: Driver[Routine], variant: Variant, result: Result) -> 
 
 def record_digest_and_files(driver: Driver[Routine], variant: Variant, result: Result) -> None:
     """Store the digest, and the names of the files whose code computed the outputs."""
+    if isinstance(driver, BenchmarkDriver):  # It has no outputs, and may be slow to run again.
+        result.executed = sorted({*_imported_files()})
+        return
     with _watching() as files:
         record_digest(driver, variant, result)
     result.executed = sorted(files | set(_files_behind(variant)))
@@ -110,6 +115,15 @@ def _watching() -> Iterator[set[str]]:
         yield files
     finally:
         sys.setprofile(usual)
+
+
+def _imported_files() -> Iterator[str]:
+    """Yield the file of each module, and for an installed one the name of its package."""
+    for name, module in list(sys.modules.items()):
+        if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str):
+            package = name.partition(".")[0]
+            if package not in sys.stdlib_module_names:
+                yield PACKAGE + package if file.startswith(INSTALLED) else file
 
 
 def _files_behind(variant: Variant) -> Iterator[str]:

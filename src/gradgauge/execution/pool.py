@@ -8,12 +8,12 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from gradgauge.cases import Group
+from gradgauge.core import pulse
 from gradgauge.declarations.routine import Routine
-from gradgauge.execution import service
 from gradgauge.execution.worker import Environment, Worker, WorkerLost
 from gradgauge.results.records import Result, Stage, decode
 
-_STAGES: dict[int, Stage] = {service.LOADING: "suite", service.SHARED_WORK: "workload"}
+_STAGES: dict[int, Stage] = {pulse.LOADING: "suite", pulse.SHARED_WORK: "workload"}
 _IDLE_SECONDS = 1.0
 
 
@@ -68,10 +68,11 @@ class Pool:
                     if self._claimed.setdefault(index, job) != job:
                         continue
                     self.starting(group := self.groups[index])
-                    results: dict[str, Result] = {}
+                    routine, results = self.routines[group.setting.routine], dict[str, Result]()
+                    fresh = self.fresh_workers or routine.needs_a_fresh_worker
                     # The others start again without a lost variant, to be timed together.
                     while left := tuple(name for name in group.variants if name not in results):
-                        if worker is None or self.fresh_workers or device != group.setting.device:
+                        if worker is None or fresh or device != group.setting.device:
                             stack.close()
                             worker = stack.enter_context(environment.start(self._stop))
                         device = group.setting.device  # A process has room for one accelerator.

@@ -18,6 +18,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property, partial
+from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -26,9 +27,12 @@ import torch
 
 from gradgauge import devices, engine
 from gradgauge.cases import Filters, Group, Setting, select
+from gradgauge.core import pulse
 from gradgauge.core.errors import (
+    NOT_DECLARED,
     DeviceLost,
     Unavailable,
+    Unloadable,
     UsageError,
     command_failure,
     describe,
@@ -45,12 +49,11 @@ from gradgauge.reproducing.saving import replay_and_shrink
 from gradgauge.results.records import Result, encode
 from gradgauge.results.watching import INSTALLED, PACKAGE
 from gradgauge.source import Source
+from gradgauge.subjects.benchmark.declaring import runner, tear_down_fixtures
+from gradgauge.subjects.benchmark.runner import Entry, Imports, RunnerName
 
-# What the worker is doing when it runs no variant.
-LOADING, SHARED_WORK = -2, -1
 
-
-def serve(start: str, connection: Connection, pulse: Any) -> None:
+def serve(start: str, connection: Connection, cells: Any) -> None:
     """Set up a new worker from the JSON in `start`, and answer requests until it is ended."""
     settings = json.loads(start)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
@@ -67,19 +70,17 @@ def serve(start: str, connection: Connection, pulse: Any) -> None:
     if sys.platform == "linux":  # Or a library's named semaphores would outlive a killed worker.
         multiprocessing.set_start_method("fork", force=True)
     tree = settings["tree"] and Tree(**settings["tree"])
-    service = Service(Source(**settings["source"]), tree, connection, pulse)
+    pulse.attach(cells)
+    service = Service(Source(**settings["source"]), tree, connection)
     while True:
         operation, arguments = json.loads(connection.recv_bytes())
+        pulse.allow(None)
         try:
             service.reply(getattr(service, operation)(**arguments))
-        except (_Unloadable, DeviceLost) as error:
+        except (Unloadable, DeviceLost) as error:
             service.reply(str(error), "lost")
         except Exception as error:
             service.reply(command_failure(error), "refusal")
-
-
-class _Unloadable(Exception):
-    pass
 
 
 def _declares(routine: Routine, workload: str) -> bool:
@@ -98,12 +99,14 @@ def _exists(variant: Variant) -> bool:
 
 
 class Service:
-    def __init__(self, source: Source, tree: Tree | None, connection: Connection, pulse: Any):
-        self._source, self._tree, self._connection, self._pulse = source, tree, connection, pulse
+    def __init__(self, source: Source, tree: Tree | None, connection: Connection):
+        self._source, self._tree, self._connection = source, tree, connection
         self._preloaded, self._known_modules = set(sys.modules), set[str]()
         self._compiled: set[str] = set()
         if tree is not None:
             tree.activate()
+            if source.existing:
+                tree.pass_on()
             torch.manual_seed(0)  # A suite that makes random examples must make the same twice.
 
     def reply(self, content: Any, kind: str = "answer") -> None:
@@ -135,6 +138,19 @@ class Service:
                 found.append(entry | {"exists": _exists(variant)})
         return found
 
+    def benchmarks(self, name: RunnerName, lost: list[tuple[int, str]]) -> list[Entry]:
+        """Import the suite of one tool, and list its benchmarks. `lost` is as in `Imports`."""
+        assert self._source.existing is not None
+        return list(runner(name, self._source.existing).entries(Imports(dict(lost))))
+
+    def imports(self, package: str) -> bool:
+        with suppress(Exception, SystemExit):
+            return bool(import_module(package))
+        return False
+
+    def close(self) -> None:
+        tear_down_fixtures()
+
     def evaluate(
         self,
         group: Any,
@@ -160,13 +176,13 @@ class Service:
     def take_turns(self, group: Any, cores: list[int]) -> dict[str, Any]:
         """Time the variants whenever the parent asks, in turns with another version's worker.
 
-        The first reply has their rough times, once they are warm. Each further request names a
-        function of `turns.REQUESTS`, and any other request ends the group.
+        The first reply has the rough cost of a run of each, once they are warm. Each further
+        request names a function of `turns.REQUESTS`, and any other request ends the group.
         """
 
         def schedule(timers: Mapping[str, timing.Timer], guard: timing.Guard) -> None:
             with turns.pinned(cores):
-                self.reply({"ready": {name: each.rough_seconds for name, each in timers.items()}})
+                self.reply({"ready": {name: each.cost for name, each in timers.items()}})
                 while (request := json.loads(self._connection.recv_bytes()))[0] in turns.REQUESTS:
                     name, answer = request[1].pop("variant"), None
                     with guard(name):
@@ -198,16 +214,15 @@ class Service:
         group = Group(Setting(**stored["setting"]), tuple(stored["variants"]), stored["seed"])
         routine, device = self._routines.get(group.setting.routine), group.setting.device
         if routine is None or not set(group.variants) <= {each.name for each in routine.variants}:
-            raise _Unloadable(f"this version does not declare {group.setting}")
+            raise Unloadable(f"this version does not declare {group.setting}")
         if self._tree and not _declares(routine, group.setting.workload):
             lacking = [Result(group.setting, n, routine.variant(n).role) for n in group.variants]
             for result in lacking:
-                result.abandon("this version does not declare it", "workload")
+                result.abandon(NOT_DECLARED, "workload")
             return {"results": list(map(encode, lacking)), "files": {}}
 
         def announce(variant: str | None) -> None:
-            self._pulse[0] += 1
-            self._pulse[1] = SHARED_WORK if variant is None else group.variants.index(variant)
+            pulse.beat(pulse.SHARED_WORK if variant is None else group.variants.index(variant))
 
         results: list[Result] = run(routine, group, schedule=schedule, announce=announce)
         announce(None)
@@ -228,13 +243,13 @@ class Service:
         try:
             return self._source.routines()
         except Exception as error:
-            raise _Unloadable(error if isinstance(error, UsageError) else explain(error)) from None
+            raise Unloadable(error if isinstance(error, UsageError) else explain(error)) from None
 
     def _users_files(self, files: list[str]) -> list[str]:
         assert self._tree is not None
         folder, harness = self._tree.folder, Path(engine.__file__).parent
-        paths = (Path(file) for file in files if not file.startswith((*INSTALLED, "<")))
-        return [
+        paths = (Path(file) for file in files if not file.startswith((*INSTALLED, PACKAGE, "<")))
+        return [file for file in files if file.startswith(PACKAGE)] + [
             path.relative_to(folder).as_posix()
             if path.is_relative_to(folder)
             else str(path.resolve())

@@ -1,5 +1,6 @@
 """Making a worker import the code under test from one version, and proving that it did."""
 
+import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,8 @@ from types import ModuleType
 
 from gradgauge.core.errors import UsageError
 from gradgauge.core.files import digest
+
+PREFIX = "gradgauge-version-"  # Of the temporary folder of each copy.
 
 
 @dataclass(frozen=True)
@@ -25,14 +28,29 @@ class Tree:
     suite: str | None = None  # This version's own declarations, if it has any.
     generated: Sequence[str] = ()  # Git-ignored files in `folder`, which are the working tree's.
     gaps: Sequence[str] = ()  # What could not be copied, and the remedy.
+    root: str | None = None  # This version's whole project, if its benchmarks may be needed.
 
     def moved(self, to: Callable[[str], str]) -> "Tree":
         """Return a copy whose paths have gone through `to`."""
-        return replace(self, folder=to(self.folder), suite=self.suite and to(self.suite))
+        suite, root = (path and to(path) for path in (self.suite, self.root))
+        return replace(self, folder=to(self.folder), suite=suite, root=root)
+
+    @property
+    def name(self) -> str:
+        """A name that no other copy has, not even one of the same commit."""
+        return next(part for part in reversed(Path(self.folder).parts) if part.startswith(PREFIX))
 
     def activate(self) -> None:
         """Make this process import the packages from here, whatever is installed."""
         sys.meta_path.insert(0, self)
+
+    def pass_on(self) -> None:
+        """Do the same for each Python that this process starts."""
+        hook = Path(__file__).with_name("inherited")
+        paths = filter(None, (str(hook), os.environ.get("PYTHONPATH")))
+        os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+        os.environ["GRADGAUGE_TREE"] = "\n".join([self.folder, *self.packages])
+        sys.path.append(self.folder)  # For the metadata of a built project.
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None

@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from operator import sub
 import torch
 
 from gradgauge.metrics.memory import keep_freed_memory
+from gradgauge.metrics.profiling import profile
 from gradgauge.metrics.timing import Timer, time_once
 
 # A mean covers at least so many calls in a row where they fit the time, which shows a stall on
@@ -24,12 +26,20 @@ _LONGEST_TURN_SECONDS = 2.0
 def sample(timer: Timer, calls: int) -> float:
     """Return the seconds for one call, from a turn of so many."""
     timer.settle()
-    return _own_seconds(timer, 1 if timer.call.single_use else calls)
+    if not timer.runs_alone:
+        return _own_seconds(timer, calls)
+    seconds = [_own_seconds(timer, 1)]
+    for _ in range(calls - 1):
+        timer.call.refresh()
+        seconds.append(_own_seconds(timer, 1))
+    return statistics.median(seconds)
 
 
 def calls_for_a_mean(timer: Timer) -> int:
     """Return how many calls a mean needs. Periodic work gets a whole number of periods."""
-    seconds, period = timer.rough_seconds, timer.call.period()
+    if timer.call.reading:  # Each of its runs starts anew, so none can be the one that stalls.
+        return 0
+    seconds, period = timer.cost, timer.call.period()
     calls = min(max(_ENOUGH_SECONDS / seconds, _FEWEST_CALLS), _MOST_CALLS)
     if _FEWEST_CALLS * seconds > _LONGEST_SECONDS:
         calls = _SECONDS_IF_SLOW / seconds
@@ -48,11 +58,13 @@ def in_a_row(timer: Timer, calls: int) -> list[float]:
 
 
 REQUESTS: dict[str, Callable[..., object]] = {
-    function.__name__: function for function in (sample, calls_for_a_mean, in_a_row)
+    function.__name__: function for function in (sample, calls_for_a_mean, in_a_row, profile)
 }
 
 
 def _own_seconds(timer: Timer, calls: int) -> float:
+    if timer.call.reading:
+        return timer.call.reading()
     before, start = _switches(), time.thread_time()
     seconds = time_once(timer.call, timer.device, calls)
     running, (yielded, preempted) = time.thread_time() - start, map(sub, _switches(), before)

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from gradgauge import _autoload, devices
-from gradgauge.core import processes
+from gradgauge.core import processes, pulse
 from gradgauge.core.errors import UsageError
 from gradgauge.devices.base import CARD_VARIABLE, absent
 from gradgauge.execution import service
@@ -85,7 +85,7 @@ class Worker(ABC):
     @property
     @abstractmethod
     def activity(self) -> int:
-        """The index of the variant that it was running, or one of the service's constants."""
+        """The index of the variant that it was running, or one of the constants of `pulse`."""
 
     def ask(self, operation: str, **arguments: Any) -> Any:
         self.send(operation, **arguments)
@@ -110,7 +110,7 @@ class RelayedWorker(Worker):
     """A worker in another interpreter, which is reached through that interpreter's relay."""
 
     def __init__(self, environment: Environment, stop: Stop) -> None:
-        self._stop, self._activity = stop, service.LOADING
+        self._stop, self._activity = stop, pulse.LOADING
         self._connection = Client(relay_address(str(environment.python)))
         self.send("start", **asdict(environment) | {"python": None})
 
@@ -135,8 +135,9 @@ class LocalWorker(Worker):
     def __init__(self, environment: Environment, stop: Stop) -> None:
         context, scratch = worker_context(), processes.scratch_folder()
         self._timeout, self._stop = environment.timeout, stop
-        # A count of signs of life, and the current activity. Shared memory wakes no one mid-timing.
-        self._pulse = context.RawArray("q", [0, service.LOADING])
+        self._pulse = context.RawArray("d", pulse.START)
+        self._has_fixtures = bool((suites := environment.source.existing) and suites["pytest"])
+        self._is_idle = False
         self._connection, theirs = context.Pipe()
         descriptor, name = tempfile.mkstemp(suffix=".log", dir=scratch)
         os.close(descriptor)
@@ -148,26 +149,33 @@ class LocalWorker(Worker):
         theirs.close()
 
     def __exit__(self, *_: object) -> None:
+        if self._has_fixtures and self._is_idle:  # They may hold more than files and processes.
+            with suppress(WorkerLost, UsageError, KeyboardInterrupt):
+                self.ask("close")
         processes.end_fork(self._process)
         self._connection.close()
         self._log.unlink(missing_ok=True)
 
     @property
     def activity(self) -> int:
-        return int(self._pulse[1])
+        return int(self._pulse[pulse.ACTIVITY])
 
     def reply(self) -> Sequence[Any]:
-        beats, heard = self._pulse[0], time.monotonic()
+        beats, heard = self._pulse[pulse.BEATS], time.monotonic()
+        own, self._is_idle = self._pulse[pulse.PATIENCE], False
         ends: list[Any] = [self._connection, self._process.sentinel]
         while self._stop.is_set() or not wait(ends, _POLL_SECONDS):
             if self._stop.is_set():
                 raise KeyboardInterrupt
-            if self._pulse[0] != beats:
-                beats, heard = self._pulse[0], time.monotonic()
-            elif time.monotonic() - heard > self._timeout:
-                return "lost", f"hung: no progress for {self._timeout:g} s (see --timeout)"
+            if self._pulse[pulse.BEATS] != beats:
+                beats, heard = self._pulse[pulse.BEATS], time.monotonic()
+            elif time.monotonic() - heard > (limit := own or self._timeout):
+                whose = "its own timeout" if own else "see --timeout"
+                return "lost", f"hung: no progress for {limit:g} s ({whose})"
+            own = self._pulse[pulse.PATIENCE]
         with suppress(EOFError, OSError):
             if self._connection.poll():
+                self._is_idle = True
                 return list(json.loads(self._connection.recv_bytes()))
         return "lost", self._cause_of_death()
 

@@ -42,7 +42,7 @@ def bisect(gate: Gate, good: Tree, bad: Tree) -> list[Blame]:
 
     def blame(change: Change, regression: Regression) -> Blame:
         def is_bad(commit: str) -> bool | None:
-            changes = against_good(commit, regression.metric in _TIMES)
+            changes = against_good(commit, regression.metric in (*_TIMES, "tracked"))
             middle = next((each for each in changes if each.key == change.key), None)
             if middle is None:  # A further case that is as it was, unless its subject is broken.
                 lost = (c for c in changes if c.subject == change.subject and not c.comparable)

@@ -6,15 +6,17 @@ from dataclasses import dataclass, field
 
 from gradgauge.cases import Setting
 from gradgauge.declarations.thresholds import Thresholds
-from gradgauge.devices import is_timed
+from gradgauge.gate.causes import Cause
 from gradgauge.gate.sequential import Estimate
 from gradgauge.metrics import figures
-from gradgauge.metrics.definitions import METRICS
+from gradgauge.metrics.definitions import METRICS, Reading
 from gradgauge.numerics import policy
 from gradgauge.numerics.checks import WORST, Check
 from gradgauge.results.records import Result, why_not_vouched
 
-_ACCEPTABLE = ("results", "error", "update_lost")
+REMOVED = "the head no longer declares it"
+REWRITTEN = "each version has to run its own form of the benchmark, and the two differ"
+_ACCEPTABLE = ("results", "error", "update_lost", "tracked")
 _FIRST_CALL_FACTOR, _FIRST_CALL_SECONDS = 2, 0.1
 
 
@@ -47,6 +49,8 @@ class Change:
     fixed: bool = False  # Whether a fix explains that difference.
     accepted: str = ""  # The reason for an intended change.
     doubt: str = ""  # Why it could not be compared.
+    remark: str = ""  # What else the reader should know.
+    causes: dict[str, list[Cause]] = field(default_factory=dict)  # By a regression's metric.
 
     @property
     def subject(self) -> tuple[str, str]:
@@ -69,9 +73,19 @@ class Change:
         return self.base.measurable and self.head.measurable
 
     @property
+    def tracked(self) -> tuple[Reading, Reading] | None:
+        """Both values of a benchmark that reports its own. They take the place of its times."""
+        before, now = (side.metrics.get("tracked") for side in (self.base, self.head))
+        return (before, now) if before and now else None
+
+    @property
     def timeable(self) -> bool:
-        timed = is_timed(self.head.setting.device) and not self.accuracy_only
-        return timed and self.comparable and not self.doubt
+        """Whether it needs pairs of workers. A value that differs may only be noisy."""
+        if self.doubt or not self.comparable:
+            return False
+        if self.tracked:
+            return self.tracked[0].value != self.tracked[1].value
+        return "first_call_time" in self.head.metrics and not self.accuracy_only
 
     @property
     def is_new(self) -> bool:
@@ -121,7 +135,8 @@ class Change:
         """Words for the report about a change that is no regression, if there is one."""
         base, head = self.base.status, self.head.status
         if self.accepted and (self.doubt or any(r.metric in _ACCEPTABLE for r in self._all())):
-            what = self.doubt or f"its {'results' if self.results_differ else 'errors'} changed"
+            figure = "value" if self.tracked else "results" if self.results_differ else "errors"
+            what = self.doubt or f"its {figure} changed"
             return f"accepted: {what}. {self.accepted}"
         if self.doubt:
             return f"not compared, since {self.doubt}"
@@ -132,7 +147,7 @@ class Change:
         if head == "ok" and self.difference and self.difference.skipped and not self.mended_checks:
             return f"its results differ, but were not compared: {self.difference.skipped}"
         if head == "ok":
-            return {"ok": "", "unchecked": "", "unavailable": "new"}.get(base, "fixed")
+            return {"ok": self.remark, "unchecked": "", "unavailable": "new"}.get(base, "fixed")
         if self._breakage():
             return ""
         if self.head.known:
@@ -154,8 +169,9 @@ class Change:
         for name, time in (("time", self.time), ("mean time", self.mean_time)):
             unclear = time and time.pairs > 1 and time.verdict == "inconclusive"
             if time and unclear and math.log(time.ratio) > math.log1p(self.thresholds.time):
+                name, worse = ("value", "larger") if self.tracked else (name, "slower")
                 return (
-                    f"its {name} looks {time.ratio - 1:.1%} slower, but {time.pairs} pairs of "
+                    f"its {name} looks {time.ratio - 1:.1%} {worse}, but {time.pairs} pairs of "
                     "workers were too noisy to decide. Use a quieter machine or a wider threshold"
                 )
         return ""
@@ -181,7 +197,11 @@ class Change:
                 yield Regression("fallbacks", 0, len(new), ", ".join(new))
         for name, time in (("time", self.time), ("mean_time", self.mean_time)):
             if time is not None and time.verdict == "slower":
-                yield Regression(name, 1.0, time.ratio)
+                if self.tracked:
+                    before, now = self.tracked
+                    yield Regression("tracked", before.value, now.value, now.unit)
+                else:
+                    yield Regression(name, 1.0, time.ratio)
                 break
 
     def _breakage(self) -> str:
@@ -230,7 +250,8 @@ def distinct_regressions(changes: list[Change]) -> list[tuple[Change, Regression
                 cause = None
             elif regression.metric != "error":
                 cause = change.key
-            key = change.subject, regression.metric, cause
+            shared = regression.metric == "status" and change.head.stage == "import"
+            key = change.head.reason if shared else (change.subject, regression.metric, cause)
             found.setdefault(key, []).append((change, regression))
     return [(*first, [change for change, _ in others]) for first, *others in found.values()]
 
@@ -247,4 +268,8 @@ def why_not_compared(changes: list[Change]) -> str:
     vouched = {c.subject for c in rest if c.base.outputs and c.head.outputs}
     vouched -= {c.subject for c in rest if c.head.checked}
     heads = [c.head for c in rest if c.subject not in vouched or c.head.blames_the_setup]
-    return why_not_vouched(heads) if heads else ""
+    # A benchmark may skip itself, as long as another one runs.
+    running = [head for head in heads if head.setting.dtype or head.status != "unavailable"]
+    if len(heads) > len(running) and not any(c.head.measurable for c in rest):
+        return f"no case could be measured: {heads[0].reason}"
+    return why_not_vouched(running) if running else ""

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from gradgauge.cases import Filters, Group, is_named, select, usual_jobs
 from gradgauge.core.call import DTYPES
@@ -20,12 +21,16 @@ from gradgauge.execution.worker import Environment
 from gradgauge.gate import doubts
 from gradgauge.gate.accuracy import Accuracy
 from gradgauge.gate.changes import Change
+from gradgauge.gate.explaining import explain
 from gradgauge.gate.rounds import Rounds
 from gradgauge.gate.sides import Side, as_groups, by_case
-from gradgauge.metrics.definitions import RETENTION, UNTIMED
+from gradgauge.metrics.definitions import METRICS, RETENTION, UNTIMED
 from gradgauge.results import known
+from gradgauge.subjects.benchmark.declaring import BenchmarkRoutine
 
 _BUDGET_FOR_ONE_ROUTINE, _BUDGET_PER_FURTHER_ROUTINE = 45.0, 22.5
+_CONFIRMATIONS = 2
+Request = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,7 @@ class Gate:
     reports_removals: bool = True  # Of several shards, only one does.
     # The (routine, dtype) pairs in which outputs are compared: those timed in any shard.
     dtypes: Collection[object] = ()
+    explains: bool = False  # Whether to profile the cases that have regressed.
 
     def __post_init__(self) -> None:
         timed = {(group.setting.routine, group.setting.dtype) for group in self.groups}
@@ -81,6 +87,9 @@ class Gate:
         if timed:
             rounds = Rounds(older, newer, self.cases, deadline if self.budget else None, self.say)
             rounds.time([change for change in changes if change.timeable])
+        if self.explains and any(change.regressions() for change in changes):
+            self.say("Profiling the cases that regressed")
+            explain(changes, older, newer, self.project)
         return changes
 
     def narrowed_to(self, changes: list[Change]) -> "Gate":
@@ -98,6 +107,8 @@ class Gate:
         request = {"operation": "evaluate", "metrics": metrics, "record": "digest and files"}
         with base.working_on(self.groups, request) as results:
             after, before = head.results(self.groups, request), by_case(results)
+        for side, found in ((base, before), (head, after)):
+            side.retry_with_its_own_suite(found, request)
         known.excuse(after.values(), self.project.known_failures)
         changes = [
             Change(before[case], after[case], self.project.thresholds_for(group.setting.routine))
@@ -108,7 +119,35 @@ class Gate:
             change.doubt = doubts.why_unlike(change, base, head)
             if not (change.doubt or any(self.pythons)):
                 change.doubt = doubts.why_beyond_reach(change, self.project, history, head)
+        self._complete([c for c in changes if head.is_a_benchmark(c.case)], base, head, request)
         return changes
+
+    def _complete(self, changes: list[Change], base: Side, head: Side, request: Request) -> None:
+        """Add what only the benchmarks for asv and pytest-benchmark need."""
+        unreached = (
+            "" if any(self.pythons) else doubts.why_no_benchmark_reaches(changes, self.project)
+        )
+        for change in changes:
+            change.doubt = change.doubt or unreached * change.comparable
+            routine = self.routines[change.subject[0]]
+            if isinstance(routine, BenchmarkRoutine) and routine.entry["is_new"]:
+                change.remark = "the base's suite lacks it, so the new one ran with both versions"
+        # Threads, time-outs and chance can move a benchmark's memory, so a rise has to repeat.
+        for _ in range(_CONFIRMATIONS):
+            risen = {
+                c.case: c for c in changes if any(r.metric in METRICS for r in c.regressions())
+            }
+            with base.working_on(as_groups(list(risen)), request) as results:
+                after, before = head.results(as_groups(list(risen)), request), by_case(results)
+            for case, change in risen.items():
+                for kept, again, extreme in (
+                    (change.base, before[case], max),
+                    (change.head, after[case], min),
+                ):
+                    for name in kept.metrics.keys() & again.metrics.keys():
+                        if METRICS[name].ceiling:
+                            reading = kept.metrics[name]
+                            reading.value = extreme(reading.value, again.metrics[name].value)
 
 
 def _goes_on(change: Change) -> bool:

@@ -3,14 +3,16 @@
 import math
 import random
 import statistics
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from gradgauge.cases import Group
 from gradgauge.execution.turns import usable_cores
 from gradgauge.execution.worker import Environment, Worker, WorkerLost
+from gradgauge.metrics.profiling import Measure, Profile
 
 # Short turns keep the two sides close in time, and mostly fit between other processes' slices.
 _TURN_SECONDS = 0.001
@@ -18,6 +20,7 @@ _SECONDS_PER_CASE = 0.06
 _FEWEST_TURNS, _MOST_TURNS = 5, 20
 _MOST_CALLS_PER_TURN, _TURNS_FOR_A_MEAN = 100, 15
 _VERY_SLOW_SECONDS = 0.5
+_SECONDS_FOR_PROFILES = 0.6
 # At this log ratio the median will decide, and many calls in a row could take very long.
 _PLAINLY_SLOWER = math.log(2)
 _SIDES = (0, 1)
@@ -60,13 +63,7 @@ class Pair:
         The variants in `means` also run many calls in a row. They do so on both sides if their
         entry is True, and otherwise only at the head.
         """
-        self._group, setting = group, group.setting
-        cores = self._cores[: setting.threads] if setting.device == "cpu" else []
-        for worker in self._workers.values():
-            worker.send("take_turns", group=asdict(group), cores=cores)
-        rough = [self._receive(side)["ready"] for side in _SIDES]
-        for side in (side for side in _SIDES if len(rough[side]) < len(group.variants)):
-            self._finish(side)
+        rough = self._begin(group)
         found = {}
         for name in group.variants:
             found[name] = seen = self._turns(name, [each[name] for each in rough])
@@ -74,9 +71,41 @@ class Pair:
                 found[name] = seen._replace(
                     mean=self._mean(name, _SIDES if means[name] else _SIDES[1:])
                 )
-        for side in _SIDES:
-            self._finish(side)
+        self._end()
         return found
+
+    def profiles(self, group: Group, measure: Measure) -> list[list[Profile]]:
+        """Return both sides' profiles of the group's one variant, for each of some turns."""
+        (name,), turns, start = group.variants, list[list[Profile]](), time.monotonic()
+        seconds = min(each[name] for each in self._begin(group))
+        while not turns or (
+            measure == "time"
+            and len(turns) < _MOST_TURNS
+            and time.monotonic() - start < _SECONDS_FOR_PROFILES
+        ):
+            answers = self._ask(_SIDES, "profile", variant=name, measure=measure, seconds=seconds)
+            turns.append([Profile(*answer) for answer in answers])
+        self._end()
+        return turns
+
+    def _begin(self, group: Group) -> list[dict[str, float]]:
+        """Have both sides warm up, and return the rough cost of a run of each variant."""
+        self._group, setting = group, group.setting
+        cores = self._cores[: setting.threads] if setting.device == "cpu" else []
+        if not setting.dtype:  # A benchmark's own random inputs must not bias all pairs alike.
+            group = replace(group, seed=self._chance.randrange(2**31))
+        for worker in self._workers.values():
+            worker.send("take_turns", group=asdict(group), cores=cores)
+        rough = [self._receive(side)["ready"] for side in _SIDES]
+        for side in (side for side in _SIDES if len(rough[side]) < len(group.variants)):
+            self._finish(side)
+        return rough
+
+    def _end(self) -> None:
+        for worker in self._workers.values():
+            worker.send("finish")
+        for side in _SIDES:
+            self._receive(side)
 
     def _turns(self, variant: str, seconds: list[float]) -> Observation:
         calls = min(math.ceil(_TURN_SECONDS / min(seconds)), _MOST_CALLS_PER_TURN)
@@ -89,12 +118,14 @@ class Pair:
             self._ask(_SIDES, "sample", variant=variant, calls=calls)
             for _ in range(2 if max(seconds) > _VERY_SLOW_SECONDS else turns)
         ]
-        ratios = [math.log(head / base) for base, head in times]
+        ratios = [_log_ratio(base, head) for base, head in times]
         return Observation(statistics.median(ratios), statistics.median(t[0] for t in times))
 
     def _mean(self, variant: str, sides: Sequence[int]) -> Mean:
         """If the base is not among the sides, it is taken to have no call that stalls."""
         left = max(self._ask(sides, "calls_for_a_mean", variant=variant))
+        if not left:
+            return Mean(None, 0.0)
         per_turn = min(math.ceil(left / _TURNS_FOR_A_MEAN), _MOST_CALLS_PER_TURN)
         seconds: list[list[float]] = [[] for _ in sides]
         while left > 0:
@@ -131,6 +162,13 @@ class Pair:
             if result["status"] in ("error", "unavailable"):
                 raise SideLost(side, result["variant"], result["reason"])
         return reply
+
+
+def _log_ratio(base: float, head: float) -> float:
+    """A value that a benchmark reports may be 0 or negative. Its relative change stands in."""
+    if min(base, head) > 0:
+        return math.log(head / base)
+    return (head - base) / (max(abs(base), abs(head)) or 1)
 
 
 @contextmanager

@@ -8,7 +8,8 @@ from typing import Any
 from gradgauge.core.errors import UsageError
 from gradgauge.core.files import decoding, read_json
 from gradgauge.declarations.thresholds import Thresholds
-from gradgauge.gate.changes import Change
+from gradgauge.gate.causes import Cause
+from gradgauge.gate.changes import Change, why_not_compared
 from gradgauge.gate.sequential import Estimate
 from gradgauge.results import comparison_files
 from gradgauge.results.records import decode, decode_check, encode, encode_check
@@ -16,7 +17,7 @@ from gradgauge.results.store import require_every_shard
 
 FORMAT, FORMAT_VERSION = comparison_files.FORMAT, comparison_files.FORMAT_VERSION
 FILE_NAME = "comparison.json"
-_PLAIN_KEYS = ("mean_log_ratios", "accuracy_only", "fixed", "accepted", "doubt")
+_PLAIN_KEYS = ("mean_log_ratios", "accuracy_only", "fixed", "accepted", "doubt", "remark")
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,12 @@ class Comparison:
     def further_cases(self) -> int:
         """How many cases were checked for accuracy alone, also those not among `changes`."""
         return sum(each.get("further_cases", 0) for each in self.environments)
+
+    @property
+    def doubt(self) -> str:
+        """Why it is no pass even without a regression, or nothing."""
+        not_run = (each["not_run"] for each in self.environments if "not_run" in each)
+        return why_not_compared(self.changes) or next(not_run, "")
 
     @property
     def packages(self) -> dict[str, list[str | None]] | None:
@@ -87,6 +94,7 @@ def _encode(change: Change) -> dict[str, Any]:
         "mean_time": change.mean_time and asdict(change.mean_time),
         "difference": change.difference and encode_check(change.difference),
         "warning": change.warning,
+        "causes": {name: list(map(asdict, found)) for name, found in change.causes.items()},
     }
     return {
         "name": change.name,
@@ -111,5 +119,8 @@ def _decode(case: dict[str, Any]) -> Change:
         case["time"] and Estimate(**case["time"]),
         mean_time=Estimate(**case["mean_time"]) if "mean_time" in case else None,
         difference=decode_check(case["difference"]) if "difference" in case else None,
+        causes={
+            name: [Cause(**x) for x in found] for name, found in case.get("causes", {}).items()
+        },
         **{name: case[name] for name in _PLAIN_KEYS if name in case},
     )

@@ -56,6 +56,12 @@ class _Series:
         slower = bool(ratios) and statistics.fmean(ratios) > math.log1p(self._threshold)
         return (slower and self.is_open) or self.needs_a_mean
 
+    @property
+    def must_be_decided(self) -> bool:
+        """Whether it goes on without a budget. A benchmark's own value is no matter of time."""
+        early = len(self.change.log_ratios) < _ROUNDS_FOR_ALL
+        return bool(self.change.tracked) and (early or self.is_suspect)
+
     def add(self, seen: Observation) -> None:
         change = self.change
         if self.is_open:
@@ -92,7 +98,9 @@ class Rounds:
             if rounds in (0, *sequential.LOOKS):
                 self.say(f"Timing {len(unclear)} cases, from round {rounds + 1}")
             for _, alike in groupby(chosen, self._workers):
-                self._observe(list(alike))
+                left = list(alike)
+                while left:  # A lost worker ends a pair, and the other cases get a new one.
+                    left = self._observe(left)
             rounds += 1
             unclear = [s for s in unclear if s.change.comparable and (s.is_open or s.needs_a_mean)]
         for series in everything:
@@ -102,7 +110,7 @@ class Rounds:
     def _next_round(self, unclear: list[_Series], rounds: int) -> list[_Series]:
         """The cases that look slower come first, and go on when the budget has run out."""
         if self.deadline is None:
-            return [] if rounds else unclear
+            return [series for series in unclear if not rounds or series.must_be_decided]
         suspects = [series for series in unclear if series.is_suspect]
         if rounds < _ROUNDS_FOR_ALL:
             return unclear
@@ -114,13 +122,14 @@ class Rounds:
         return [series for series in unclear if series in suspects or series in fitting]
 
     def _workers(self, series: _Series) -> object:
-        subject = series.change.subject
-        own = [side.uses_its_own_suite(subject) for side in (self.base, self.head)]
-        return series.change.head.setting.device, own
+        case = series.change.case
+        own = [side.uses_its_own_suite(case) for side in (self.base, self.head)]
+        return case[0].device, self.head.is_a_benchmark(case), own
 
-    def _observe(self, chosen: list[_Series]) -> None:
-        subject = chosen[0].change.subject
-        with fresh_pair(self.base.environment(subject), self.head.environment(subject)) as pair:
+    def _observe(self, chosen: list[_Series]) -> list[_Series]:
+        """Time these cases with one pair of workers. Return those that it did not get to."""
+        case, left = chosen[0].change.case, list(chosen)
+        with fresh_pair(self.base.environment(case), self.head.environment(case)) as pair:
             for setting, alike in groupby(chosen, lambda series: series.change.head.setting):
                 start, by_name = time.monotonic(), {s.change.head.variant: s for s in alike}
                 # Most subjects never stall, and the head alone can show that in half the time.
@@ -135,8 +144,10 @@ class Rounds:
                     change = by_name[loss.variant].change
                     (change.base, change.head)[loss.side].abandon(f"while being timed: {loss}")
                     change.doubt = "" if loss.side else f"the base broke while being timed: {loss}"
-                    return
+                    return [series for series in left if series.change is not change]
                 for name, series in by_name.items():
+                    left.remove(series)
                     series.add(seen[name])
                     if not (means and series.cost):
                         series.cost = (time.monotonic() - start) / len(seen)
+        return []

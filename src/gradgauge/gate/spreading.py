@@ -37,9 +37,8 @@ def on_a_cluster(
     history = History.of(gate.project, base, head)
     paths, (source, *trees) = cluster.paths_of(gate.environment.source, base, head)
     # The nodes load the routines themselves, and have no terminal to talk to.
-    environment, project = replace(gate.environment, source=source), gate.project
+    environment = replace(gate.environment, source=source)
     sent = replace(gate, environment=environment, routines={}, say=lambda message: None)
-    sent = replace(sent, project=replace(project, suite=project.suite.resolve()))
     with cluster.connected(address, paths) as nodes:
         tasks = [
             cluster.Task(device, _threads(part), _compare_on_a_node, (part, trees, history))
@@ -93,9 +92,12 @@ def _threads(part: Gate) -> int:
 
 def _compare_on_a_node(part: Gate, trees: Sequence[Tree], history: History) -> list[Change]:
     source = part.environment.source.moved(shipping.unpacked)
+    suite, root = (
+        x and Path(shipping.unpacked(x)) for x in (part.project.suite, part.project.root)
+    )
     part = replace(
         part,
-        project=replace(part.project, suite=Path(shipping.unpacked(part.project.suite))),
+        project=replace(part.project, suite=suite, root=root),
         environment=replace(part.environment, source=source),
         routines=source.routines(),
     )

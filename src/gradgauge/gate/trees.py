@@ -4,20 +4,78 @@ import pkgutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from importlib.machinery import PathFinder
 from pathlib import Path
 
 from gradgauge.core import processes
 from gradgauge.core.errors import UsageError
 from gradgauge.declarations.project import Project
-from gradgauge.execution.tree import Tree
+from gradgauge.execution.tree import PREFIX, Tree
+from gradgauge.execution.worker import Environment, WorkerLost
+from gradgauge.gate import layout
 from gradgauge.gate.copies import Copy
 from gradgauge.git import git, outside_a_hook, resolve
+from gradgauge.source import Source
 
 WORKING_TREE = "working tree"
+NO_SUITE = (
+    "this needs a project in git, with a suite. `gradgauge init` sets one up; or give --optimizer, "
+    "--function or --pytest"
+)
+Sides = tuple[str | None, str | None]  # Something of the base's, and of the head's.
 _HARNESS = {"gradgauge"}
-_NOT_THE_PRODUCT = "setup conftest noxfile test tests docs examples benchmarks scripts"
+
+
+@contextmanager
+def versions(
+    project: Project, revisions: Sides, pythons: Sides, timeout: float
+) -> Iterator[tuple[Project, list[Environment]]]:
+    """Copy both versions. Give the project as it was copied, and an environment for each version.
+
+    A project without declarations or a setting is built if its package does not import otherwise,
+    as when it reads its own version from its installed metadata.
+    """
+    with ExitStack() as stack:
+        trees = stack.enter_context(_both(project, revisions, pythons))
+        found = [Environment(Source(), *x) for x in zip(trees, [timeout] * 2, pythons, strict=True)]
+        if project.has_existing_suites:
+            for tree in (tree for tree in trees if tree.build_failure):
+                raise UsageError(f"at {tree.label}, {tree.build_failure}")
+            if _must_be_built(project, found):
+                stack.close()
+                again = versions(replace(project, build=()), revisions, pythons, timeout)
+                project, found = stack.enter_context(again)
+        yield project, found
+
+
+@contextmanager
+def _both(project: Project, revisions: Sides, pythons: Sides) -> Iterator[list[Tree]]:
+    with ExitStack() as stack:
+        copies = map(partial(exported, project), revisions, pythons)
+        processes.scratch_folder()  # Or each thread would make its own.
+        with ThreadPoolExecutor() as threads:
+            trees = list(threads.map(stack.enter_context, copies))
+        yield trees
+
+
+def _must_be_built(project: Project, environments: list[Environment]) -> bool:
+    assert project.root is not None
+    if project.build is not None or {"suite", "build"} & {*project.given}:
+        return False
+    name = layout.import_name(layout.project_name(project.root))
+    packages = layout.packages_in(project.root / project.source)
+    package = next((x for x in packages if x.lower() == name), next(iter(packages), None))
+    if package is None or not layout.can_be_built(project.root):
+        return False
+    for environment in reversed(environments):
+        with suppress(WorkerLost), environment.start() as worker:
+            if worker.ask("imports", package=package):
+                return False
+    return True
 
 
 @contextmanager
@@ -27,7 +85,7 @@ def exported(project: Project, revision: str | None, python: str | None = None) 
     assert project.root is not None
     source = (project.root / project.source).resolve()
     commit = None if revision is None else resolve(top, revision)
-    with tempfile.TemporaryDirectory(dir=processes.scratch_folder()) as scratch:
+    with tempfile.TemporaryDirectory(prefix=PREFIX, dir=processes.scratch_folder()) as scratch:
         copy = Copy(top, commit, Path(scratch).resolve() / "tree")
         failure, generated = "", []
         if project.build is None:
@@ -38,27 +96,33 @@ def exported(project: Project, revision: str | None, python: str | None = None) 
             failure = _build(copy.add(project.root), folder, project.build, python)
         modules = pkgutil.iter_modules([str(source), str(folder)])
         namespaces = (path.name for path in folder.iterdir() if _is_namespace_package(path))
-        packages = sorted({module.name for module in modules}.union(namespaces) - _HARNESS)
-        suite = copy.add(project.suite) if project.suite.is_relative_to(top) else None
+        packages = {module.name for module in modules}.union(namespaces) - _HARNESS
+        suite = root = None
+        if project.suite and project.suite.is_relative_to(top):
+            suite = copy.add(project.suite)
+        if project.has_existing_suites:
+            packages -= _of_the_suites(project, source, folder, packages)
+            if commit:
+                root = str(copy.add(project.root))
+                for path in (x for x in project.existing_paths if x.is_relative_to(top)):
+                    copy.add(path)
         yield Tree(
             revision or WORKING_TREE,
             commit,
             str(folder),
-            packages,
+            sorted(packages),
             failure,
             str(suite) if suite and suite.is_dir() else None,
             generated,
             copy.gaps,
+            root,
         )
 
 
 def repository(project: Project) -> Path:
     """Return the repository whose commits are compared. For a submodule it is the outer one."""
     if project.root is None:
-        raise UsageError(
-            "this needs a project in git, with a suite. `gradgauge init` sets one up; or give "
-            "--optimizer or --function"
-        )
+        raise UsageError(NO_SUITE)
     top = Path(git(project.root / project.source, "rev-parse", "--show-toplevel")).resolve()
     while not project.root.is_relative_to(top) and (
         outer := git(top, "rev-parse", "--show-superproject-working-tree")
@@ -67,13 +131,16 @@ def repository(project: Project) -> Path:
     return top
 
 
-def packages_in(source: Path, suite: Path | None = None) -> list[str]:
-    """Return the names of the modules that look like the project's own, packages first."""
-    others = {*_NOT_THE_PRODUCT.split(), suite and suite.name}
-    modules = sorted(pkgutil.iter_modules([str(source)]), key=lambda module: not module.ispkg)
-    return [
-        m.name for m in modules if m.name not in others and not m.name.startswith(("_", "test_"))
-    ]
+def _of_the_suites(project: Project, source: Path, folder: Path, packages: set[str]) -> set[str]:
+    """Return the modules beside the packages that belong to the benchmarks, and not to a commit."""
+    assert project.root is not None
+    own = layout.packages_in(source)
+    product = {layout.import_name(layout.project_name(project.root)), *own[: len(own) == 1]}
+    named = {path.stem for path in project.existing_paths if path.parent == source} - product
+    named |= {Path(project.asv).name} if project.asv else set()
+    not_built = layout.NOT_THE_PRODUCT - {x.name for x in pkgutil.iter_modules([str(folder)])}
+    tests = {name for name in packages if name.startswith("test_") or name.endswith("_test")}
+    return named | tests | layout.TESTS | (not_built if project.build is not None else set())
 
 
 def _build(copy: Path, target: Path, arguments: tuple[str, ...], python: str | None) -> str:

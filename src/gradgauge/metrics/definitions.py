@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from gradgauge.core.tensors import storage_bytes
 from gradgauge.declarations.thresholds import Thresholds
 from gradgauge.devices import Device
 from gradgauge.devices.base import Accelerator, interprets_triton
@@ -127,7 +128,7 @@ def _accelerator(device: type[Device]) -> bool:
 
 def _state(seen: Observations) -> int | None:
     state = seen.prepared and seen.prepared.state
-    return memory.state_bytes(*state()) if state else None
+    return storage_bytes(*state()) if state else None
 
 
 def _memory_ceiling(limits: Thresholds, before: Any) -> Any:
@@ -135,6 +136,9 @@ def _memory_ceiling(limits: Thresholds, before: Any) -> Any:
 
 
 GROWTH_CALLS = 1000  # `memory_growth` is for this many calls.
+# Neither repeats as exactly as tensor bytes do. A process's size follows its allocator, for which
+# asv allows 10%. Python's peak follows the moments at which garbage is collected.
+_PROCESS_GROWTH, _PYTHON_GROWTH = 1.1, 1.02
 _WHOLE = "{:,.0f}".format
 # fmt: off
 METRICS = {metric.name: metric for metric in (
@@ -189,6 +193,19 @@ METRICS = {metric.name: metric for metric in (
     Metric("update_lost", "ratio", "{:z.1%}".format, "accuracy", _figure("update_lost")),
     _pass("forward_time"),
     _pass("backward_time"),
+    Metric(
+        "process_memory", "bytes", figures.size, "first call", lambda seen: seen.first_call,
+        lambda limits, before: before * _PROCESS_GROWTH + limits.memory,
+    ),
+    Metric(
+        "python_memory", "bytes", figures.size, "first call",
+        lambda seen: memory.python_peak(seen.prepared),
+        lambda limits, before: before * _PYTHON_GROWTH + limits.memory,
+    ),
+    Metric(
+        "tracked", "", "{:.4g}".format, "first call",
+        lambda seen: Reading(seen.first_call, seen.prepared.unit),
+    ),
     Metric("inputs_tried", "count", _WHOLE),
     Metric("relative_time", "ratio", figures.count),  # asv's, over a fixed variant's time.
 )}
@@ -196,7 +213,8 @@ METRICS = {metric.name: metric for metric in (
 ACCURACY = ("error", "bound_used", "update_bias", "update_lost")
 # Only the gate takes these, since they need a profiler on the first call.
 RETENTION = tuple(name for name, metric in METRICS.items() if metric.phase == "retention")
-USUAL = tuple(name for name in METRICS if name not in RETENTION)
+_OF_ASV = ("process_memory", "python_memory", "tracked")  # Some of its benchmarks ask for them.
+USUAL = tuple(name for name in METRICS if name not in (*RETENTION, *_OF_ASV))
 UNTIMED = tuple(name for name in USUAL if "timing" not in str(METRICS[name].phase))
 _BY_UNIT = {
     METRICS[name].unit: METRICS[name].format

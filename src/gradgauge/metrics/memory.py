@@ -7,15 +7,12 @@ import os
 import platform
 import sys
 import tracemalloc
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from functools import partial
-from types import ModuleType
 
-import torch
 from torch.autograd.profiler import profile
 
-from gradgauge.core.torch_internals import allocations, inner_tensors
+from gradgauge.core.torch_internals import allocations
 from gradgauge.devices.base import Accelerator, Device
 from gradgauge.metrics.timing import time_once
 from gradgauge.subjects.driver import Prepared
@@ -79,12 +76,17 @@ def growth(call: Prepared, device: Device) -> float:
 
 
 def _python_bytes(run: Callable[[], object]) -> int:
+    return _traced(run)[0]
+
+
+def _traced(run: Callable[[], object]) -> tuple[int, int]:
+    """Return the bytes of Python's own memory that a run holds at its end, and at its peak."""
     tracemalloc.start()
     try:
         run()
         gc.collect()
         sys._clear_type_cache()  # It holds on to the names of attributes.
-        return tracemalloc.get_traced_memory()[0]
+        return tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
 
@@ -108,29 +110,11 @@ def _allocated(run: Callable[[], object], device: Device) -> tuple[int, int]:
     return peak, held
 
 
-def state_bytes(holder: object, others: object = ()) -> int:
-    """Return the bytes of storage that `holder` keeps alive in any way, and `others` do not."""
-    own, theirs = (
-        {
-            x.untyped_storage().data_ptr(): x.untyped_storage().nbytes()
-            for x in _tensors(each, set())
-        }
-        for each in (holder, others)
-    )
-    return sum(size for address, size in own.items() if address not in theirs)
-
-
-def _tensors(value: object, seen: set[int]) -> Iterator[torch.Tensor]:
-    if id(value) in seen or isinstance(value, type | ModuleType | str | int | float):
-        return
-    seen.add(id(value))
-    if isinstance(value, torch.Tensor):
-        yield from inner_tensors(value)
-    parts = [*getattr(value, "__dict__", {}).values()]
-    if isinstance(value, Mapping | list | tuple | set | deque):
-        parts += value.values() if isinstance(value, Mapping) else value
-    for part in parts:
-        yield from _tensors(part, seen)
+def python_peak(call: Prepared) -> int:
+    """Return the most bytes that a run holds at once in Python's objects and NumPy's arrays."""
+    call.refresh()
+    gc.collect()
+    return _traced(call.run)[1]
 
 
 def keep_freed_memory() -> None:

@@ -62,25 +62,34 @@ class Timer:
     call: Prepared
     device: Device
     samples: list[float] = field(default_factory=list)
+    anew: Callable[[], Prepared] | None = None  # Gives the call as it was before its first run.
 
     def __post_init__(self) -> None:
-        seconds = math.inf
+        seconds = cost = math.inf
         for _ in range(3):
+            start = time.perf_counter()
             self.call.refresh()
             seconds = min(seconds, time_once(self.call, self.device))
-            if seconds > _WARM_UP_BELOW_SECONDS:
+            cost = min(cost, time.perf_counter() - start) if self.runs_alone else seconds
+            if cost > _WARM_UP_BELOW_SECONDS:
                 break
         if seconds > _SLOW_SECONDS:
             self.samples.append(seconds)
         self.calls = min(math.ceil(_SAMPLE_SECONDS / max(seconds, 1e-9)), _MOST_CALLS_PER_SAMPLE)
-        if self.call.single_use:
+        if self.runs_alone:
             self.calls = 1
         self.rough_seconds = max(seconds, 1e-9)
+        self.cost = max(cost, 1e-9)  # The seconds for one run, with all that it needs around it.
+
+    @property
+    def runs_alone(self) -> bool:
+        """Whether each run is timed by itself."""
+        return bool(self.call.single_use or self.call.reading)
 
     def settle(self) -> None:
         """Do what must come before each sample, outside the clock."""
         self.call.refresh()
-        if self.rough_seconds < _WARM_UP_BELOW_SECONDS:
+        if self.cost < _WARM_UP_BELOW_SECONDS and not self.call.reading:
             self.call.run()
             if self.call.single_use:
                 self.call.refresh()
@@ -120,6 +129,8 @@ class Timer:
 
 def time_once(call: Prepared, device: Device, calls: int = 1) -> float:
     """Return the seconds that one of `calls` runs takes, with the device idle before and after."""
+    if call.reading:
+        return call.reading()
     run, collecting = call.run, gc.isenabled()
     gc.disable()
     try:

@@ -1,6 +1,5 @@
 """Counting what a call asks of an accelerator: operations, and waits for their results."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from gradgauge.core.torch_internals import TorchDispatchMode, leaves
 from gradgauge.devices import Device
+from gradgauge.subjects.driver import Prepared
 
 _aten = torch.ops.aten
 _COPIES = (_aten._to_copy, _aten.copy_)
@@ -22,7 +22,7 @@ class Counts:
     host_syncs: int = 0
 
 
-def trace(run: Callable[[], object], device: Device, runs: int = 2) -> Counts:
+def trace(call: Prepared, device: Device, runs: int = 2) -> Counts:
     """Of the last run, forward and backward. Views launch nothing, and do not count.
 
     Tracing changes the dispatcher's state, which a subject's caches may notice in the first run.
@@ -30,8 +30,10 @@ def trace(run: Callable[[], object], device: Device, runs: int = 2) -> Counts:
     tracer = _Tracer(device)
     with tracer:
         for _ in range(runs):
+            if call.single_use:
+                call.refresh()
             tracer.counts = Counts()
-            run()
+            call.run()
     return tracer.counts
 
 

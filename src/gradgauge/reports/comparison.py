@@ -11,11 +11,19 @@ from rich.text import Text
 
 from gradgauge.core.files import write_atomically
 from gradgauge.gate import record
-from gradgauge.gate.changes import Change, Regression, distinct_regressions, why_not_compared
+from gradgauge.gate.causes import Cause
+from gradgauge.gate.changes import (
+    REMOVED,
+    REWRITTEN,
+    Change,
+    Regression,
+    distinct_regressions,
+    why_not_compared,
+)
 from gradgauge.metrics import figures
 from gradgauge.metrics.definitions import GROWTH_CALLS, METRICS, label
 from gradgauge.numerics.checks import WORST
-from gradgauge.reports.markdown import literal
+from gradgauge.reports.markdown import literal, with_code
 from gradgauge.reports.summary import setting_label
 from gradgauge.reports.terminal import plain_table
 
@@ -42,8 +50,10 @@ def print_comparison(console: Console, comparison: record.Comparison) -> None:
         console.print(line, soft_wrap=True)
     for name, note in _notes(comparison.changes):
         console.print(f"{name}: {note}", soft_wrap=True)
-    for name, cause in _regressions(comparison.changes):
-        console.print(f"REGRESSION {name}: {cause}", style="red", soft_wrap=True)
+    for name, text, causes in _regressions(comparison.changes):
+        console.print(f"REGRESSION {name}: {text}", style="red", soft_wrap=True)
+        for cause in causes:
+            console.print(f"    {cause}", soft_wrap=True)
     console.print(conclusion(comparison), style="bold", soft_wrap=True)
 
 
@@ -66,6 +76,9 @@ def describe(regression: Regression) -> str:
         return f"its results changed{size}: {regression.detail}"
     if regression.metric == "memory_growth":
         return f"each call keeps {figures.size((head - base) / GROWTH_CALLS)} more memory"
+    if regression.metric == "tracked":
+        before, now = (_value(value, regression.detail) for value in (base, head))
+        return f"its value rose from {before} to {now}"
     if regression.metric == "fallbacks":
         return f"new operations without a kernel on the device: {regression.detail}"
     metric = METRICS[regression.metric]
@@ -73,6 +86,19 @@ def describe(regression: Regression) -> str:
     if metric.unit == "bytes":  # The rise may not show in three digits.
         return f"{name} rose by {metric.format(head - base)}"
     return f"{name} rose from {metric.format(base)} to {metric.format(head)}"
+
+
+def describe_cause(cause: Cause, metric: str) -> str:
+    """Return a sentence with the names of code between backticks."""
+    before, now = (f"{round(calls, 1):,.10g}" for calls in (cause.base_calls, cause.head_calls))
+    size = figures.seconds(cause.rise) if metric == "time" else figures.size(cause.rise)
+    text = f"`{cause.name}` went from {before} to {now} calls"
+    if before == now:
+        text = f"`{cause.name}` takes {size} more in the same {now} call{'s' * (now != '1')}"
+    text += f", at {cause.place}" * bool(cause.place) + f" in `{cause.within}`" * bool(cause.within)
+    if cause.share is not None:
+        text += f", and explains {cause.share:.0%} of the difference"
+    return text + f", mostly through `{cause.mostly}`" * bool(cause.mostly) + "."
 
 
 def conclusion(comparison: record.Comparison) -> str:
@@ -86,19 +112,23 @@ def conclusion(comparison: record.Comparison) -> str:
         text += f", and {others} of {further} further cases for accuracy." if further else "."
     elif why_not_compared(changes):
         text = f"No verdict: not all of the {len(timed)} cases could be compared."
+    elif comparison.doubt:
+        text = f"No verdict: {len(timed)} cases did not regress, but other benchmarks were not run."
     if new := sum(change.is_new for change in timed):
         text += f" New, and so compared with nothing: {new}."
-    if unchecked := sum(not change.head.checked for change in timed):
+    if unchecked := sum(not c.head.checked for c in timed if c.head.setting.dtype):
         text += f" Accuracy is unchecked in {unchecked}."
-    verdicts = Counter(change.time.verdict for change in timed if change.time)
+    verdicts = Counter(
+        change.time.verdict for change in timed if change.time and not change.tracked
+    )
     if verdicts:
         counts = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
         text += f" Time: {counts}."
     if verdicts["inconclusive"] and not any(change.undecided for change in timed):
         text += "\nAn inconclusive case does not fail the gate; a larger --budget may settle it."
     if any(
-        (c.doubt.endswith("declares it") and not c.accepted)
-        or any(r.metric == "results" for r in c.regressions())
+        (c.doubt in (REMOVED, REWRITTEN) and not c.accepted)
+        or any(r.metric in ("results", "tracked") for r in c.regressions())
         for c in changes
     ):
         text += f"\n{_HOW_TO_ACCEPT}"
@@ -135,9 +165,11 @@ def _packages(comparison: record.Comparison) -> Iterator[str]:
         yield "The two environments have the same packages."
 
 
-def _regressions(changes: list[Change]) -> Iterator[tuple[str, str]]:
+def _regressions(changes: list[Change]) -> Iterator[tuple[str, str, list[str]]]:
     for change, regression, more in distinct_regressions(changes):
-        yield change.name, describe(regression) + _and_more(more)
+        found = change.causes.get(regression.metric, ())
+        causes = [describe_cause(cause, regression.metric) for cause in found]
+        yield change.name, describe(regression) + _and_more(change, more), causes
 
 
 def _notes(changes: list[Change]) -> Iterator[tuple[str, str]]:
@@ -146,15 +178,24 @@ def _notes(changes: list[Change]) -> Iterator[tuple[str, str]]:
     for change in sorted(changes, key=lambda change: change.accuracy_only):
         quiet = change.accuracy_only and change.note.startswith(("still unchecked", "unchecked"))
         for note in filter(None, (change.note * (not quiet), change.warning, change.undecided)):
-            found.setdefault((change.subject, note.partition(":")[0]), []).append((change, note))
+            # The benchmarks of a module that is skipped or does not import share one line.
+            alike = not (change.head.setting.dtype or change.head.measurable)
+            key = note if alike else (change.subject, note.partition(":")[0])
+            found.setdefault(key, []).append((change, note))
     for (change, note), *others in found.values():
-        yield change.name, note + _and_more([other for other, _ in others])
+        yield change.name, note + _and_more(change, [other for other, _ in others])
 
 
-def _and_more(others: list[Change]) -> str:
-    names = list(dict.fromkeys(change.head.setting.workload for change in others))
+def _and_more(first: Change, others: list[Change]) -> str:
+    alike = all(change.subject == first.subject for change in others)
+    settings = (change.head.setting for change in others)
+    names = list(dict.fromkeys(each.workload if alike else each.routine for each in settings))
     listed = ", ".join(names[:_MOST_NAMED]) + " and others" * (len(names) > _MOST_NAMED)
     return f" (and in {len(others)} more case{'s' * (len(others) > 1)}: {listed})" * bool(others)
+
+
+def _value(value: float, unit: str) -> str:
+    return figures.size(value) if unit == "bytes" else f"{value:.6g} {unit}".removesuffix(" unit")
 
 
 def _slower(ratio: float) -> str:
@@ -163,7 +204,9 @@ def _slower(ratio: float) -> str:
 
 def _cells(change: Change) -> list[str]:
     cells = [""] * 4
-    if time := change.time:
+    if values := change.tracked:
+        cells[0] = " -> ".join(dict.fromkeys(_value(each.value, each.unit) for each in values))
+    elif time := change.time:
         interval = "-".join(
             f"{min(end, 99):.3f}" for end in (time.low, time.high) if end is not None
         )
@@ -180,7 +223,9 @@ def _cells(change: Change) -> list[str]:
     ]:
         cells[-1] = "{:g} ops, {:g} syncs".format(*counts)
     for metric, wording in ((name, METRICS[name].format) for name in ("peak_memory", "error")):
-        sides = (side.metrics.get(metric) for side in (change.base, change.head))
+        sides = [side.metrics.get(metric) for side in (change.base, change.head)]
+        if not (change.head.setting.dtype or any(sides)):
+            sides = []
         cells.append(
             " -> ".join(dict.fromkeys(wording(side.value) if side else "n/a" for side in sides))
         )
@@ -192,7 +237,11 @@ def _markdown(comparison: record.Comparison) -> str:
     remarks = (*comparison.environments[0].get("notes", ()), *_packages(comparison))
     lines = [f"### gradgauge: {literal(_title(comparison))}", "", conclusion(comparison)]
     lines += [*map(literal, remarks), ""]
-    lines += [f"- **{literal(name)}**: {literal(text)}" for name, text in _regressions(changes)]
+    for name, text, causes in _regressions(changes):
+        lines += [
+            f"- **{literal(name)}**: {literal(text)}",
+            *(f"  - {with_code(x)}" for x in causes),
+        ]
     lines += [f"- {literal(name)}: {literal(text)}" for name, text in _notes(changes)]
     rows = [("case", *_HEADINGS), ("---", *["--:"] * len(_HEADINGS))]
     rows += [(literal(c.name + _place(comparison, c)), *_cells(c)) for c in _timed(changes)]

@@ -30,6 +30,7 @@ def comparison_rows(file: Path, stored: Any) -> Iterator[Row]:
             case = Case(**names, threads=int(result["threads"]), baseline=base, verdict=verdict)
             case = case._replace(flags=shlex.join(result.get("flags") or ()))
             status = "unchecked" if verdict == "not compared" else "ok"
+            time = {} if "tracked" in result["metrics"] else time  # That is no ratio of times.
             ratio = float(time.get("ratio", math.nan))
             figure = Cell(METRIC, ratio, "ratio", time.get("low"), time.get("high"), status, reason)
             yield (*origin_of("compare", found, case.device), *case, *figure)

@@ -103,7 +103,7 @@ class Result:
 
     def record(self, metric: str, value: Reading | float) -> Reading:
         reading = self.metrics[metric] = value if isinstance(value, Reading) else Reading(value)
-        reading.unit = METRICS[metric].unit
+        reading.unit = reading.unit or METRICS[metric].unit
         return reading
 
     def judge(self, checks: list[Check]) -> None:

@@ -47,12 +47,14 @@ def write_files(repository: Repository, origin: str) -> Iterator[tuple[str, Path
 
     try:
         yield _add_table(root / "pyproject.toml", text("pyproject.toml"), repository.configured)
-        has_routines = repository.configured and any((root / repository.suite).glob("[!_]*.py"))
-        for name in (name for name in _SUITE_FILES if not (has_routines and name == "example.py")):
-            yield _create(root / repository.suite / name, text(name))
-        if repository.optimizers and not has_routines:
-            yield _create(root / repository.suite / "optimizers.py", text("optimizers.py"))
-        yield _create(root / "asv.conf.json", text("asv.conf.json"))
+        if suite := repository.suite and root / repository.suite:
+            has_routines = repository.configured and any(suite.glob("[!_]*.py"))
+            for name in (x for x in _SUITE_FILES if not (has_routines and x == "example.py")):
+                yield _create(suite / name, text(name))
+            if repository.optimizers and not has_routines:
+                yield _create(suite / "optimizers.py", text("optimizers.py"))
+            if not repository.asv or (root / "asv.conf.json").exists():
+                yield _create(root / "asv.conf.json", text("asv.conf.json"))
         yield _create(repository.top / ".github/workflows/gradgauge.yml", text("workflow.yml"))
         ignore = root / ".gitignore"
         present = ignore.read_text(errors="replace").split() if ignore.exists() else []

@@ -2,20 +2,20 @@
 
 import ast
 import json
+import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 
 import torch
 
 from gradgauge.core.errors import UsageError
-from gradgauge.declarations.project import read_pyproject
-from gradgauge.gate.trees import packages_in
+from gradgauge.declarations.project import Project, find_project
+from gradgauge.gate import existing, layout
 from gradgauge.git import GitError, git
 
-_COMPILED = (".c", ".cc", ".cpp", ".cu", ".pyx", ".rs", ".f90")
 # setuptools knows that the first two are no packages of the project's.
 _SUITE_NAMES = ("benchmarks", "benchmark", "gradgauge_benchmarks")
 
@@ -27,7 +27,10 @@ class Repository:
     name: str
     package: str
     source: str
-    suite: str
+    suite: str | None  # None if it has benchmarks already, and so needs no example.
+    asv: str | None  # The folder of its own benchmarks for asv.
+    pytest: list[str]  # The places of its tests that use pytest-benchmark.
+    installs: bool  # Whether pip can install it.
     needs_building: bool
     configured: bool
     # Whether setuptools would take a new top-level folder for a package, and refuse to build.
@@ -40,29 +43,30 @@ def examine(root: Path, package: str | None) -> Repository:
         top = Path(git(root, "rev-parse", "--show-toplevel"))
     except GitError:
         raise UsageError(f"{root} is not in a git repository; run `git init` first") from None
-    file = root / "pyproject.toml"
-    settings = read_pyproject(file) if file.exists() else {}
+    settings = layout.settings_of(root)
     ours, tools = settings.get("tool", {}).get("gradgauge"), settings.get("tool", {})
-    source = (ours or {}).get("source") or ("src" if packages_in(root / "src") else ".")
+    known = find_project(root) if ours and "suite" in ours else None
+    known = known or Project(not_gated=tuple((ours or {}).get("not_gated", ())))
+    asv = next(iter(existing.asv_suites(known := replace(known, root=root.resolve()))), None)
+    tests = _folders_of(existing.pytest_files(known))
+    guess = str(asv.settings.get("project", "")) if asv else ""
+    source = (ours or {}).get("source") or layout.source_folder(root, guess)
     free = (name for name in _SUITE_NAMES if not (root / name).exists())
-    if not (suite := (ours or {}).get("suite") or next(free, None)):
+    suite = (ours or {}).get("suite") or (None if asv or tests else next(free, ""))
+    if suite == "":
         raise UsageError("set `suite` under [tool.gradgauge] to a new folder for the declarations")
 
-    name, packages = (
-        settings.get("project", {}).get("name", ""),
-        packages_in(root / source, root / suite),
-    )
+    name = layout.project_name(root) or guess
+    packages = layout.packages_in(root / source, root / suite if suite else asv and asv.folder)
     if package is None and not packages:
         raise UsageError(f"there is no Python package in {root / source}; name one with --package")
-    namesake = name.replace("-", "_").lower()
+    namesake = layout.import_name(name)
     package = package or (namesake if namesake in packages else packages[0])
     if not all(part.isidentifier() for part in package.split(".")):
         raise UsageError(f"--package must be a name that can be imported; got {package!r}")
 
-    files = git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
     backend = settings.get("build-system", {}).get("build-backend", "setuptools")
     has_script = any((root / file).exists() for file in ("setup.py", "setup.cfg"))
-    builds = has_script or "build-system" in settings
     return Repository(
         top,
         root,
@@ -70,7 +74,10 @@ def examine(root: Path, package: str | None) -> Repository:
         package,
         source,
         suite,
-        needs_building=builds and any(file.lower().endswith(_COMPILED) for file in files),
+        needs_building=layout.has_compiled_parts(root),
+        asv=asv and Path(os.path.relpath(asv.folder, root.resolve())).as_posix(),
+        pytest=tests,
+        installs=layout.can_be_built(root),
         configured=ours is not None,
         guesses_packages=source == "."
         and "setuptools" in backend
@@ -78,6 +85,12 @@ def examine(root: Path, package: str | None) -> Repository:
         and "setuptools" not in tools,
         optimizers=_optimizers(root / source, package),
     )
+
+
+def _folders_of(files: list[str]) -> list[str]:
+    """Return the top folders of these files, so that later files beside them count too."""
+    parts = {Path(file).parent.as_posix() if "/" in file else file for file in files}
+    return sorted(x for x in parts if not any(x.startswith(f"{other}/") for other in parts))
 
 
 def _optimizers(source: Path, package: str) -> list[str]:

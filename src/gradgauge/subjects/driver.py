@@ -1,7 +1,7 @@
 """The base class of the drivers. A driver runs and checks variants on one workload's inputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
@@ -22,6 +22,7 @@ from gradgauge.numerics.checks import Check
 RoutineT = TypeVar("RoutineT", bound=Routine, covariant=True)
 Clock = Callable[[Callable[[], object]], float]  # Gives the seconds that one run takes.
 Outputs = dict[str, list[Tensor]]  # By quantity, on the CPU.
+CALL_METRICS = ("first_call_time", "peak_memory", "operations", "host_syncs")
 SKIPPED = "it was skipped on request"
 
 
@@ -44,10 +45,14 @@ class Prepared:
     first: Callable[[], float] | None = None
     # Is told the shortest time at the end. It may give samples that are truer than the timer's.
     conclude: Callable[[float], list[float] | None] = lambda seconds: None
+    # Makes one run and gives the figure that the run takes of itself. It replaces the clock.
+    reading: Callable[[], float] | None = None
+    unit: str = ""  # Of that figure.
 
 
 class Driver(ABC, Generic[RoutineT]):
     compares_bits = True  # Whether its checks need the device's deterministic mode.
+    metrics: Sequence[str] = ()  # If the subject itself decides what is measured.
 
     def __init__(self, routine: RoutineT, setting: Setting, seed: int) -> None:
         self.routine, self.workload, self.seed = routine, routine.workload(setting.workload), seed
@@ -64,6 +69,14 @@ class Driver(ABC, Generic[RoutineT]):
         if isinstance(made, Call):
             return in_dtype(made, self.dtype)
         return Call(kwargs=on_host(dict(made))).to("cpu", self.dtype)
+
+    def load(self, variant: Variant) -> None:
+        """Import the variant's code."""
+        variant.load()
+
+    def around(self, measure: Callable[[], None]) -> None:
+        """Call `measure` once, inside whatever the variants need around their work."""
+        measure()
 
     def prepare(self, variant: Variant) -> Prepared:
         """Return the variant's unit of work, for timing it and measuring its memory."""
