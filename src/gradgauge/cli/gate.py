@@ -50,7 +50,7 @@ def compare(
         pythons = tuple(find_interpreter(x or sys.executable) for x in (base_python, head_python))
     with _planned(selection, pytest, (base, head), pythons, timeout, cards, ray) as (plan, trees):
         gate = replace(_gate(plan, budget, timeout), pythons=pythons, accept=accept or ())
-        _compare(plan, replace(gate, explains=True), trees, shard, out)
+        _compare(plan, replace(gate, reports=True), trees, shard, out)
 
 
 def _compare(plan: Plan, gate: Gate, trees: Trees, shard: str | None, out: Path) -> None:

@@ -49,7 +49,7 @@ Budget = Annotated[
         min=0,
         metavar="SECONDS",
         help="When to stop timing the unclear cases, unless they look slower. The default runs "
-        "from 45 for one routine to 270 for many. With 0, time gets no verdict.",
+        "from 40 for one case to 270 for many. With 0, time gets no verdict.",
     ),
 ]
 

@@ -66,8 +66,8 @@ def compare(
 ) -> list[Result]:
     """Compare with the other version's outputs, on the inputs that it had.
 
-    Each result's first check is of the whole difference. If that fails and the commit holds a fix,
-    a second check is of the part that the fix does not explain.
+    Each result's first check is of the whole difference. If that fails, a second check is of the
+    part that a fix in the same commit would not explain.
     """
     parts, options = _load(_file(folder, group))
     alike = options == _options(routine, group)
@@ -81,7 +81,7 @@ def compare(
         threshold, own_errors, room = limits[case_name(group, variant.name)]
         base = versions.Base(driver, variant, head.exact, threshold, own_errors)
         checks = [base.difference(head)]
-        if room and not checks[0].passed:
+        if not checks[0].passed:
             checks.append(base.difference(without_the_fix(base, head, room)))
         result.judge(checks)
 

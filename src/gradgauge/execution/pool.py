@@ -18,6 +18,18 @@ _IDLE_SECONDS = 1.0
 
 
 @dataclass
+class _Stop:
+    """Interrupts a job's worker when the pool stops, or when its group is no longer wanted."""
+
+    of_the_pool: threading.Event
+    wanted: Callable[[Group], bool]
+    group: Group | None = None
+
+    def is_set(self) -> bool:
+        return self.of_the_pool.is_set() or not (self.group is None or self.wanted(self.group))
+
+
+@dataclass
 class Pool:
     """A context manager that starts work when it is entered. Iterate over it for the results."""
 
@@ -30,6 +42,8 @@ class Pool:
     starting: Callable[[Group], None] = lambda group: None
     cards: int = 1  # The jobs take one each, from the environment's on.
     files: dict[str, str] = field(default_factory=dict)  # Digests of the user's, as imported.
+    # A group that is not wanted when its turn comes, or no longer while it runs, has no results.
+    wanted: Callable[[Group], bool] = lambda group: True
 
     def __enter__(self) -> Self:
         self._stop, self._claimed = threading.Event(), dict[int, int]()
@@ -52,9 +66,9 @@ class Pool:
             done: Any = []
             with suppress(queue.Empty):
                 done = self._done.get(timeout=_IDLE_SECONDS)
+                left -= 1
             if isinstance(done, BaseException):
                 raise done
-            left -= bool(done)
             yield done
 
     def _work(self, job: int) -> None:
@@ -62,30 +76,38 @@ class Pool:
         count, worker, device = len(self.groups), None, None
         first = job * count // min(self.jobs, count)
         environment = replace(self.environment, card=self.environment.card + job % self.cards)
+        stop = _Stop(self._stop, self.wanted)
         try:
             with ExitStack() as stack:
                 for index in (*range(first, count), *range(first)):
                     if self._claimed.setdefault(index, job) != job:
                         continue
-                    self.starting(group := self.groups[index])
+                    stop.group = group = self.groups[index]
+                    self.starting(group)
                     routine, results = self.routines[group.setting.routine], dict[str, Result]()
                     fresh = self.fresh_workers or routine.needs_a_fresh_worker
                     # The others start again without a lost variant, to be timed together.
-                    while left := tuple(name for name in group.variants if name not in results):
+                    while left := [name for name in group.variants if name not in results]:
+                        if not self.wanted(group):
+                            break
                         if worker is None or fresh or device != group.setting.device:
                             stack.close()
-                            worker = stack.enter_context(environment.start(self._stop))
+                            worker = stack.enter_context(environment.start(stop))
                         device = group.setting.device  # A process has room for one accelerator.
-                        found, lost = self._ask(worker, replace(group, variants=left))
+                        found, lost = self._ask(worker, replace(group, variants=tuple(left)))
                         results |= {result.variant: result for result in found}
                         worker = None if lost else worker
-                    self._done.put([results[name] for name in group.variants])
+                    self._done.put([results[name] for name in group.variants if name in results])
         except BaseException as error:
             self._done.put(error)
 
     def _ask(self, worker: Worker, group: Group) -> tuple[list[Result], bool]:
         try:
             answer = worker.ask(**self.request, group=asdict(group))
+        except KeyboardInterrupt:
+            if self._stop.is_set():
+                raise
+            return [], True
         except WorkerLost as loss:
             routine, stage = self.routines[group.setting.routine], _STAGES.get(worker.activity)
             names = group.variants if stage else [group.variants[worker.activity]]

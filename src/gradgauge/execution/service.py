@@ -45,11 +45,12 @@ from gradgauge.devices.base import absent
 from gradgauge.execution import outputs, turns
 from gradgauge.execution.tree import Tree
 from gradgauge.metrics import timing
+from gradgauge.metrics.memory import keep_freed_memory
 from gradgauge.reproducing.saving import replay_and_shrink
 from gradgauge.results.records import Result, encode
 from gradgauge.results.watching import INSTALLED, PACKAGE
 from gradgauge.source import Source
-from gradgauge.subjects.benchmark.declaring import runner, tear_down_fixtures
+from gradgauge.subjects.benchmark.declaring import BenchmarkRoutine, runner, tear_down_fixtures
 from gradgauge.subjects.benchmark.runner import Entry, Imports, RunnerName
 
 
@@ -220,6 +221,9 @@ class Service:
             for result in lacking:
                 result.abandon(NOT_DECLARED, "workload")
             return {"results": list(map(encode, lacking)), "files": {}}
+
+        if self._tree and not isinstance(routine, BenchmarkRoutine):
+            keep_freed_memory()  # Page faults would take most of the time of a large case.
 
         def announce(variant: str | None) -> None:
             pulse.beat(pulse.SHARED_WORK if variant is None else group.variants.index(variant))

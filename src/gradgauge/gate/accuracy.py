@@ -7,7 +7,7 @@ and the costly checks run only where the digests differ or the head fails.
 import math
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 
 from gradgauge.cases import Group
@@ -16,14 +16,17 @@ from gradgauge.declarations.project import Project
 from gradgauge.declarations.routine import Routine
 from gradgauge.execution.outputs import case_name
 from gradgauge.gate.changes import Change
+from gradgauge.gate.patience import OUT_OF_TIME, Patience
 from gradgauge.gate.sides import Case, Side, as_groups, by_case
 from gradgauge.metrics.definitions import ACCURACY
 from gradgauge.numerics import policy
+from gradgauge.numerics.checks import Check
 from gradgauge.results import known
 from gradgauge.results.records import Result
 from gradgauge.subjects.fixes import OTHER_RESULTS, reach_of_mending
 
 _DIGEST = {"operation": "evaluate", "metrics": (), "record": "digest"}
+Results = Mapping[Case, Result]
 
 
 @dataclass(frozen=True)
@@ -33,67 +36,89 @@ class Accuracy:
     base: Side
     head: Side
     jobs: int
+    # Outputs are compared only in these pairs of a routine's name and a dtype's. A changed formula
+    # shows in one dtype, and the oracle holds the others to the same formula.
+    dtypes: Collection[object]
+    patience: Patience
+    accepted: Mapping[str, str]
+    # For each change that was compared, its whole difference and the part that no fix explains.
+    _differences: dict[object, tuple[Check, Check]] = field(default_factory=dict)
 
-    def further_changes(self, groups: Sequence[Group], dtypes: Collection[object]) -> list[Change]:
-        """Check the head in these cases, and return those in which it fails or has changed.
+    def change(self, case: Case, before: Results, after: Results, accuracy_only: bool) -> Change:
+        """Return a case's change. One that lacks a result was given up, and is not compared."""
+        routine, is_whole = case[0].routine, case in before and case in after
+        base, head = (x[case] if is_whole else Result(*case, "subject") for x in (before, after))
+        change = Change(base, head, self.project.thresholds_for(routine))
+        change.accuracy_only = accuracy_only
+        change.accepted, change.doubt = self.accepted.get(routine, ""), OUT_OF_TIME * (not is_whole)
+        return change
 
-        Outputs are compared only in `dtypes`, which holds pairs of a routine's name and a dtype's.
-        A changed formula shows in one dtype, and the oracle holds the others to the same formula.
-        """
-        usual = [g for g in groups if (g.setting.routine, g.setting.dtype) in dtypes]
+    def further_changes(self, groups: Sequence[Group]) -> list[Change]:
+        """Check the head in these cases, and return those in which it fails or has changed."""
+        usual = [g for g in groups if (g.setting.routine, g.setting.dtype) in self.dtypes]
         with self.base.working_on(usual, _DIGEST) as digests:
             after, before = self._checked(self.head, groups), by_case(digests)
         known.excuse(after.values(), self.project.known_failures)
         unclear = [
             case
             for case in ((group.setting, name) for group in groups for name in group.variants)
-            if after[case].status in ("failed", "error")
+            if case not in after
+            or after[case].status in ("failed", "error")
             or "update_lost" in after[case].metrics
             or (
                 after[case].outputs != before[case].outputs
                 if case in before
-                else not after[case].outputs
+                else not after[case].outputs or (case[0].routine, case[0].dtype) in self.dtypes
             )
         ]
-        before |= self._checked(self.base, as_groups(unclear))
-        changes = [
-            Change(
-                before[case],
-                after[case],
-                self.project.thresholds_for(case[0].routine),
-                accuracy_only=True,
-            )
-            for case in unclear
-        ]
+        before = self._checked(self.base, as_groups([case for case in unclear if case in after]))
+        changes = [self.change(case, before, after, accuracy_only=True) for case in unclear]
         for change in changes:
             change.base.imported = change.head.imported = None  # The timed cases hold them.
-        return list(_without_inherited_faults(changes))
+        self.patience.notice(change for change in changes if not _is_only_at_the_head(change))
+        return changes
 
-    def compare_outputs(self, changes: list[Change], dtypes: Collection[object]) -> None:
-        """Judge the `difference` of each case whose two versions gave other bits."""
+    def compare_outputs(self, changes: list[Change]) -> None:
+        """Judge the `difference` of each case whose two versions gave other bits, small first."""
         differing = [
             change
             for change in changes
             if change.base.outputs and change.head.outputs and not change.doubt
             if change.base.outputs != change.head.outputs
-            if (change.subject[0], change.head.setting.dtype) in dtypes
+            if (change.subject[0], change.head.setting.dtype) in self.dtypes
         ]
+        for _, batch in groupby(sorted(differing, key=self._is_large), self._batch):
+            self._compare({change.case: change for change in batch})
+
+    def conclude(self, changes: list[Change]) -> list[Change]:
+        """Let a fix explain differences, now that all checks have shown which subjects have one."""
         mended = {change.subject for change in changes if change.mended_checks}
-        for _, batch in groupby(differing, self._batch):
-            self._compare({change.case: change for change in batch}, mended)
+        for change in (change for change in changes if change.key in self._differences):
+            whole, unexplained = self._differences[change.key]
+            change.fixed = change.subject in mended and unexplained.passed and not whole.passed
+            is_explained = change.fixed or change.subject not in mended
+            change.difference = whole if is_explained else unexplained
+        timed = [change for change in changes if not change.accuracy_only]
+        return [*timed, *_without_inherited_faults([c for c in changes if c.accuracy_only])]
+
+    def is_quick(self, group: Group) -> bool:
+        """Whether a further case is one of the small and short ones."""
+        workload = self.routines[group.setting.routine].workload(group.setting.workload)
+        return workload.tier == "quick" and not self._is_for_timing(group)
+
+    def _is_large(self, change: Change) -> bool:
+        return not change.accuracy_only or self._is_for_timing(Group(change.head.setting, ()))
 
     def _batch(self, change: Change) -> object:
         """The outputs of a real model are large, so they go to the disk one case at a time."""
-        setting = change.head.setting
-        large = not change.accuracy_only or self._is_for_timing(Group(setting, ()))
-        return change.key if large else setting.routine
+        return change.key if self._is_large(change) else change.head.setting.routine
 
-    def _compare(self, changes: dict[Case, Change], mended: Collection[object]) -> None:
+    def _compare(self, changes: dict[Case, Change]) -> None:
         limits = {
             case_name(Group(setting, ()), name): [
                 change.thresholds.results,
                 _rounding(change),
-                self._room_for_a_fix(change) if change.subject in mended else None,
+                self._room_for_a_fix(change),
             ]
             for (setting, name), change in changes.items()
         }
@@ -102,14 +127,20 @@ class Accuracy:
             found = self.head.results(as_groups(list(changes)), request, self.jobs)
             saved = as_groups([case for case, result in found.items() if result.measurable])
             request = {"operation": "compare_outputs", "folder": folder, "limits": limits}
-            found |= self.base.results(saved, request, self.jobs)
+            with self.base.working_on(saved, request, self.jobs) as results:
+                for result in results:
+                    found[case := (result.setting, result.variant)] = result
+                    if checks := result.checks:
+                        self._differences[changes[case].key] = checks[0], checks[-1]
+                        changes[case].difference = checks[-1]  # No later finding excuses this part.
+                        self.patience.notice([changes[case]])
         for case, change in changes.items():
-            if found[case].checks:
-                whole, *unexplained = found[case].checks
-                change.fixed = any(check.passed for check in unexplained)
-                change.difference = whole if change.fixed else found[case].checks[-1]
-            elif not change.regressions():
+            if change.key in self._differences or change.regressions():
+                continue
+            if self.patience.lasts_for(change.subject):
                 change.doubt = f"its results differ from the base's, and then: {found[case].reason}"
+            else:
+                change.difference = Check.unchecked("results", OUT_OF_TIME)
 
     def _room_for_a_fix(self, change: Change) -> dict[str, float]:
         """Return the share of its norm by which a fix may move each of the case's outputs."""
@@ -162,6 +193,10 @@ def _without_inherited_faults(changes: list[Change]) -> Iterator[Change]:
     for change in (change for change in changes if not change.base.blames_the_setup):
         old.setdefault(change.subject, set()).update(faults(change.base))
     for change in changes:
-        only_at_the_head = change.base.stage in ("suite", "workload") or change.is_new
-        if not (only_at_the_head and faults(change.head) <= old.get(change.subject, set())):
+        inherited = faults(change.head) <= old.get(change.subject, set())
+        if not (inherited and _is_only_at_the_head(change)):
             yield change
+
+
+def _is_only_at_the_head(change: Change) -> bool:
+    return change.base.stage in ("suite", "workload") or change.is_new

@@ -2,13 +2,16 @@
 
 A comparison has three parts. Memory and error repeat exactly, so each side measures them once. Then
 `accuracy` checks further cases and compares the two sides' results. Last, `rounds` times both sides
-until each case has a verdict or the budget is spent.
+until each case has a verdict or the budget is spent. What has regressed is profiled afterwards.
 """
 
+import math
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from gradgauge.cases import Filters, Group, is_named, select, usual_jobs
@@ -22,13 +25,15 @@ from gradgauge.gate import doubts
 from gradgauge.gate.accuracy import Accuracy
 from gradgauge.gate.changes import Change
 from gradgauge.gate.explaining import explain
+from gradgauge.gate.patience import Patience
 from gradgauge.gate.rounds import Rounds
 from gradgauge.gate.sides import Side, as_groups, by_case
 from gradgauge.metrics.definitions import METRICS, RETENTION, UNTIMED
 from gradgauge.results import known
 from gradgauge.subjects.benchmark.declaring import BenchmarkRoutine
 
-_BUDGET_FOR_ONE_ROUTINE, _BUDGET_PER_FURTHER_ROUTINE = 45.0, 22.5
+_BUDGET_FOR_ONE_CASE, _BUDGET_PER_FURTHER_CASE, _LARGEST_BUDGET = 40.0, 2.5, 270.0
+_SHARE_AFTER_A_REGRESSION = 1 / 8  # Of the budget.
 _CONFIRMATIONS = 2
 Request = Mapping[str, Any]
 
@@ -52,7 +57,9 @@ class Gate:
     reports_removals: bool = True  # Of several shards, only one does.
     # The (routine, dtype) pairs in which outputs are compared: those timed in any shard.
     dtypes: Collection[object] = ()
-    explains: bool = False  # Whether to profile the cases that have regressed.
+    # Whether the outcome is for a reader. Regressions then get their causes, and a subject that
+    # has one may be spared its slow checks.
+    reports: bool = False
 
     def __post_init__(self) -> None:
         timed = {(group.setting.routine, group.setting.dtype) for group in self.groups}
@@ -64,33 +71,60 @@ class Gate:
         """Return a `Change` for each case, except further ones that pass with the same bits."""
         deadline = time.monotonic() + self.budget
         history = history or doubts.History.of(self.project, base, head)
-        older, newer = (
-            Side(replace(self.environment, tree=tree, python=python), self.routines, self.filters)
+        hurries = self.reports and self.budget
+        patience = Patience(self.budget * _SHARE_AFTER_A_REGRESSION if hurries else math.inf)
+        sides = (
+            replace(self.environment, tree=tree, python=python)
             for tree, python in zip((base, head), self.pythons, strict=True)
         )
+        with ThreadPoolExecutor() as threads:  # Each side lists its subjects in a worker.
+            side = partial(
+                Side, routines=self.routines, filters=self.filters, wanted=patience.wants
+            )
+            older, newer = threads.map(side, sides)
         names = [*self.routines, *(routine for routine, _ in older.declared or ())]
         reasons = doubts.accepted(self.project, history, older, self.accept, names)
-        self.say(f"Memory and error of {base.label} and {head.label}")
-        changes = self._untimed(older, newer, history)
-
         jobs = usual_jobs(self.groups + self.further)
-        accuracy = Accuracy(self.project, self.routines, older, newer, jobs)
-        lost = {c.subject for c in changes} - {c.subject for c in changes if _goes_on(c)}
-        cases = [(group.setting, name) for group in self.further for name in group.variants]
-        if cases := [case for case in cases if (case[0].routine, case[1]) not in lost]:
-            self.say(f"Accuracy in {len(cases)} further cases")
-            changes += accuracy.further_changes(as_groups(cases), self.dtypes)
-        accuracy.compare_outputs(changes, self.dtypes)
-        changes += doubts.removed(self.project, older, newer) if self.reports_removals else ()
-        for change in changes:
+        accuracy = Accuracy(
+            self.project, self.routines, older, newer, jobs, self.dtypes, patience, reasons
+        )
+        changes = self._without_the_clock(accuracy, history)
+        for change in doubts.removed(self.project, older, newer) if self.reports_removals else ():
             change.accepted = reasons.get(change.subject[0], "")
+            changes.append(change)
         if timed:
-            rounds = Rounds(older, newer, self.cases, deadline if self.budget else None, self.say)
+            until = deadline if self.budget else None
+            rounds = Rounds(older, newer, self.cases, until, patience, self.say)
             rounds.time([change for change in changes if change.timeable])
-        if self.explains and any(change.regressions() for change in changes):
-            self.say("Profiling the cases that regressed")
-            explain(changes, older, newer, self.project)
+        if self.reports:
+            explain(changes, older, newer, self.project, self.say)
         return changes
+
+    def in_order(self, changes: list[Change]) -> list[Change]:
+        settings = dict.fromkeys(group.setting for group in self.groups + self.further)
+        places = {setting: place for place, setting in enumerate(settings)}
+        return sorted(changes, key=lambda c: (c.accuracy_only, places.get(c.case[0], len(places))))
+
+    def _without_the_clock(self, accuracy: Accuracy, history: doubts.History) -> list[Change]:
+        """Compare memory and results, in two stages. The first finds most regressions cheaply."""
+        firsts = {(g.setting.routine, g.setting.device): g for g in reversed(self.groups)}
+        early = [g for g in self.groups if g in firsts.values() or not g.setting.dtype]
+        changes: list[Change] = []
+        for is_early in (True, False):
+            found: list[Change] = []
+            if groups := [group for group in self.groups if (group in early) == is_early]:
+                self._announce("Memory and error", groups, accuracy.patience)
+                found = self._untimed(groups, accuracy, history)
+            timed = [change for change in changes + found if not change.accuracy_only]
+            lost = {c.subject for c in timed} - {c.subject for c in timed if _goes_on(c)}
+            further = (group for group in self.further if accuracy.is_quick(group) == is_early)
+            cases = [(group.setting, name) for group in further for name in group.variants]
+            if cases := [case for case in cases if (case[0].routine, case[1]) not in lost]:
+                self._announce("Further checks of accuracy", as_groups(cases), accuracy.patience)
+                found += accuracy.further_changes(as_groups(cases))
+            accuracy.compare_outputs(found)
+            changes += found
+        return accuracy.conclude(self.in_order(changes))
 
     def narrowed_to(self, changes: list[Change]) -> "Gate":
         """Return a gate that has only the cases of these changes."""
@@ -101,25 +135,30 @@ class Gate:
         cases = max(sum(len(group.variants) for group in timed), 1)
         return replace(self, groups=timed, further=further, cases=cases, reports_removals=False)
 
-    def _untimed(self, base: Side, head: Side, history: doubts.History) -> list[Change]:
+    def _announce(self, work: str, groups: list[Group], patience: Patience) -> None:
+        if cases := sum(len(group.variants) for group in filter(patience.wants, groups)):
+            self.say(f"{work} in {cases} case{'s' * (cases > 1)}")
+
+    def _untimed(
+        self, groups: list[Group], accuracy: Accuracy, history: doubts.History
+    ) -> list[Change]:
         """Measure memory and error. No clock is involved, so both sides can run at once."""
-        metrics = (*UNTIMED, *RETENTION)
+        base, head, metrics = accuracy.base, accuracy.head, (*UNTIMED, *RETENTION)
         request = {"operation": "evaluate", "metrics": metrics, "record": "digest and files"}
-        with base.working_on(self.groups, request) as results:
-            after, before = head.results(self.groups, request), by_case(results)
+        # From opposite ends, so that a kernel that one side has compiled may serve the other.
+        with base.working_on(groups[::-1], request) as results:
+            after, before = head.results(groups, request), by_case(results)
         for side, found in ((base, before), (head, after)):
             side.retry_with_its_own_suite(found, request)
         known.excuse(after.values(), self.project.known_failures)
-        changes = [
-            Change(before[case], after[case], self.project.thresholds_for(group.setting.routine))
-            for group in self.groups
-            for case in ((group.setting, name) for name in group.variants)
-        ]
-        for change in changes:
+        cases = ((group.setting, name) for group in groups for name in group.variants)
+        changes = [accuracy.change(case, before, after, accuracy_only=False) for case in cases]
+        for change in (change for change in changes if not change.doubt):
             change.doubt = doubts.why_unlike(change, base, head)
             if not (change.doubt or any(self.pythons)):
                 change.doubt = doubts.why_beyond_reach(change, self.project, history, head)
         self._complete([c for c in changes if head.is_a_benchmark(c.case)], base, head, request)
+        accuracy.patience.notice(changes)
         return changes
 
     def _complete(self, changes: list[Change], base: Side, head: Side, request: Request) -> None:
@@ -193,8 +232,8 @@ def further_groups(
 
 def default_budget(groups: list[Group]) -> float:
     """Return the seconds for a comparison of these groups."""
-    routines = len({group.setting.routine for group in groups})
-    return min(_BUDGET_FOR_ONE_ROUTINE + _BUDGET_PER_FURTHER_ROUTINE * (routines - 1), 270.0)
+    cases = sum(len(group.variants) for group in groups)
+    return min(_BUDGET_FOR_ONE_CASE + _BUDGET_PER_FURTHER_CASE * (cases - 1), _LARGEST_BUDGET)
 
 
 def subjects_of(routines: Mapping[str, Routine], groups: list[Group]) -> list[Group]:

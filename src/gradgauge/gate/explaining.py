@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from gradgauge.cases import Group
@@ -30,9 +30,13 @@ _COUNTED = ("results", "error", "tracked", "operations", "host_syncs")
 _PAIRS, _SECONDS_FOR_FURTHER_PAIRS = 3, 5.0
 
 
-def explain(changes: list[Change], base: Side, head: Side, project: Project) -> None:
+def explain(
+    changes: list[Change], base: Side, head: Side, project: Project, say: Callable[[str], None]
+) -> None:
     """Store the causes of the regressions in their changes."""
     wanted = [(change, regression) for change in changes for regression in _explicable(change)]
+    if wanted:
+        say("Profiling what has regressed")
     profiles = [(list[Profile](), list[Profile]()) for _ in wanted]
     deadline = time.monotonic() + _SECONDS_FOR_FURTHER_PAIRS
     for number in range(_PAIRS):

@@ -16,8 +16,10 @@ from gradgauge.metrics.profiling import Measure, Profile
 
 # Short turns keep the two sides close in time, and mostly fit between other processes' slices.
 _TURN_SECONDS = 0.001
-_SECONDS_PER_CASE = 0.06
-_FEWEST_TURNS, _MOST_TURNS = 5, 20
+# A case is timed for this long, or for as long as it took to set up if that is more. It stops
+# early once its median is far sharper than any threshold, or than its own distance from 0.
+_SECONDS_PER_CASE, _SHARP, _SHARE_OF_THE_MEDIAN = 0.12, 0.003, 0.03
+_FEWEST_TURNS, _MOST_TURNS, _MOST_PROFILES = 5, 200, 20
 _MOST_CALLS_PER_TURN, _TURNS_FOR_A_MEAN = 100, 15
 _VERY_SLOW_SECONDS = 0.5
 _SECONDS_FOR_PROFILES = 0.6
@@ -63,10 +65,11 @@ class Pair:
         The variants in `means` also run many calls in a row. They do so on both sides if their
         entry is True, and otherwise only at the head.
         """
-        rough = self._begin(group)
-        found = {}
+        start = time.monotonic()
+        rough, found = self._begin(group), {}
+        seconds = max(_SECONDS_PER_CASE, (time.monotonic() - start) / len(group.variants))
         for name in group.variants:
-            found[name] = seen = self._turns(name, [each[name] for each in rough])
+            found[name] = seen = self._turns(name, [each[name] for each in rough], seconds)
             if name in means and seen.log_ratio < _PLAINLY_SLOWER:
                 found[name] = seen._replace(
                     mean=self._mean(name, _SIDES if means[name] else _SIDES[1:])
@@ -80,7 +83,7 @@ class Pair:
         seconds = min(each[name] for each in self._begin(group))
         while not turns or (
             measure == "time"
-            and len(turns) < _MOST_TURNS
+            and len(turns) < _MOST_PROFILES
             and time.monotonic() - start < _SECONDS_FOR_PROFILES
         ):
             answers = self._ask(_SIDES, "profile", variant=name, measure=measure, seconds=seconds)
@@ -107,19 +110,19 @@ class Pair:
         for side in _SIDES:
             self._receive(side)
 
-    def _turns(self, variant: str, seconds: list[float]) -> Observation:
-        calls = min(math.ceil(_TURN_SECONDS / min(seconds)), _MOST_CALLS_PER_TURN)
-        if max(seconds) > math.exp(_PLAINLY_SLOWER) * min(seconds):
-            calls = min(calls, math.ceil(_SECONDS_PER_CASE / max(seconds)))
-        turns = min(
-            max(int(_SECONDS_PER_CASE / (calls * sum(seconds))), _FEWEST_TURNS), _MOST_TURNS
-        )
-        times = [
-            self._ask(_SIDES, "sample", variant=variant, calls=calls)
-            for _ in range(2 if max(seconds) > _VERY_SLOW_SECONDS else turns)
-        ]
-        ratios = [_log_ratio(base, head) for base, head in times]
-        return Observation(statistics.median(ratios), statistics.median(t[0] for t in times))
+    def _turns(self, variant: str, costs: list[float], seconds: float) -> Observation:
+        calls = min(math.ceil(_TURN_SECONDS / min(costs)), _MOST_CALLS_PER_TURN)
+        if max(costs) > math.exp(_PLAINLY_SLOWER) * min(costs):
+            calls = min(calls, math.ceil(_SECONDS_PER_CASE / 2 / max(costs)))
+        fewest = 2 if max(costs) > _VERY_SLOW_SECONDS else _FEWEST_TURNS
+        ratios, bases, end = list[float](), list[float](), time.monotonic() + seconds
+        while len(ratios) < fewest or (
+            len(ratios) < _MOST_TURNS and time.monotonic() < end and not _is_sharp(ratios)
+        ):
+            base, head = self._ask(_SIDES, "sample", variant=variant, calls=calls)
+            ratios.append(_log_ratio(base, head))
+            bases.append(base)
+        return Observation(statistics.median(ratios), statistics.median(bases))
 
     def _mean(self, variant: str, sides: Sequence[int]) -> Mean:
         """If the base is not among the sides, it is taken to have no call that stalls."""
@@ -162,6 +165,12 @@ class Pair:
             if result["status"] in ("error", "unavailable"):
                 raise SideLost(side, result["variant"], result["reason"])
         return reply
+
+
+def _is_sharp(ratios: list[float]) -> bool:
+    low, median, high = statistics.quantiles(ratios)
+    error = (high - low) / math.sqrt(len(ratios))  # About the median's standard error.
+    return error <= max(_SHARP, _SHARE_OF_THE_MEDIAN * abs(median))
 
 
 def _log_ratio(base: float, head: float) -> float:

@@ -11,6 +11,7 @@ from gradgauge.cases import Group
 from gradgauge.gate import sequential
 from gradgauge.gate.changes import Change
 from gradgauge.gate.pairs import Observation, SideLost, fresh_pair
+from gradgauge.gate.patience import Patience
 from gradgauge.gate.sides import Side
 
 # The first so many rounds take every case, whatever the budget.
@@ -88,24 +89,28 @@ class Rounds:
     head: Side
     cases: int  # Those that share the false-alarm rate.
     deadline: float | None  # Without one there is a single round, which gives no verdict.
+    patience: Patience
     say: Callable[[str], None]
 
     def time(self, changes: list[Change]) -> None:
         """Time both sides of these cases, and store the observations and verdicts in them."""
-        everything = [_Series(change, self.cases) for change in changes]
-        unclear, rounds = everything, 0
+        unclear, rounds = [_Series(change, self.cases) for change in changes], 0
         while chosen := self._next_round(unclear, rounds):
             if rounds in (0, *sequential.LOOKS):
-                self.say(f"Timing {len(unclear)} cases, from round {rounds + 1}")
+                self.say(
+                    f"Timing {len(chosen)} case{'s' * (len(chosen) > 1)}, from round {rounds + 1}"
+                )
             for _, alike in groupby(chosen, self._workers):
                 left = list(alike)
                 while left:  # A lost worker ends a pair, and the other cases get a new one.
                     left = self._observe(left)
             rounds += 1
             unclear = [s for s in unclear if s.change.comparable and (s.is_open or s.needs_a_mean)]
-        for series in everything:
-            if series.change.comparable:
+            for series in (s for s in chosen if s.change.comparable and s not in unclear):
                 series.conclude()
+                self.patience.notice([series.change])
+        for series in unclear:
+            series.conclude()
 
     def _next_round(self, unclear: list[_Series], rounds: int) -> list[_Series]:
         """The cases that look slower come first, and go on when the budget has run out."""
@@ -116,7 +121,10 @@ class Rounds:
             return unclear
         # Of the others, the cheapest first, and as many as could still reach their next look.
         left = self.deadline - time.monotonic() - sum(series.cost for series in suspects)
-        others = sorted((s for s in unclear if not s.is_suspect), key=lambda series: series.cost)
+        others = [
+            s for s in unclear if not s.is_suspect and self.patience.lasts_for(s.change.subject)
+        ]
+        others.sort(key=lambda series: series.cost)
         costs = accumulate(series.cost * series.pairs_to_a_look for series in others)
         fitting = [series for series, cost in zip(others, costs, strict=True) if cost < left]
         return [series for series in unclear if series in suspects or series in fitting]

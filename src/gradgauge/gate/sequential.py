@@ -7,6 +7,9 @@ observations several times, and stops as soon as they decide.
 Every look at every case is another chance of a false alarm. The run's false-alarm rate is therefore
 divided among all of them, as in Bonferroni's correction, and each look uses a t interval at its
 share of that rate.
+
+To call a case the same is no alarm, and does not get more likely to be wrong because other cases
+are timed beside it. So that verdict divides the rate among the looks alone.
 """
 
 import math
@@ -42,7 +45,8 @@ def estimate(observations: Sequence[float], threshold: float, cases: int) -> Est
     """Return the ratio of the times, and the verdict on it.
 
     A case is slower or faster if its ratio is beyond the threshold and its interval excludes 1. It
-    is the same if its ratio is within the threshold, and its interval within twice that.
+    is the same if its ratio is within the threshold, and the interval of this case alone is
+    within twice that.
 
     Args:
         observations: One log ratio for each pair of workers.
@@ -57,10 +61,11 @@ def estimate(observations: Sequence[float], threshold: float, cases: int) -> Est
         return Estimate(math.exp(mean), None, None, pairs, "inconclusive")
     spread = math.sqrt(sum((value - mean) ** 2 for value in observations) / (pairs - 1))
     margin = min(_critical_value(pairs, cases) * spread / math.sqrt(pairs), 100)
+    alone = _critical_value(pairs, 1) * spread / math.sqrt(pairs)
     verdict: Verdict = "inconclusive"
     if abs(mean) > max(margin, math.log1p(threshold)):
         verdict = "slower" if mean > 0 else "faster"
-    elif abs(mean) <= math.log1p(threshold) and abs(mean) + margin <= math.log1p(2 * threshold):
+    elif abs(mean) <= math.log1p(threshold) and abs(mean) + alone <= math.log1p(2 * threshold):
         verdict = "same"
     return Estimate(
         math.exp(mean), math.exp(mean - margin), math.exp(mean + margin), pairs, verdict

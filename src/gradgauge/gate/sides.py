@@ -1,6 +1,6 @@
 """One side of a comparison: a version of the code, and the suite that declares its subjects."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from itertools import chain
@@ -25,13 +25,18 @@ class Side:
 
     A side uses the working tree's suite where it can. It falls back on its version's own suite for
     a subject that was renamed, or if the working tree's suite imports something that it lacks.
+    A group that is no longer `wanted` gets no results.
     """
 
     def __init__(
-        self, environment: Environment, routines: Mapping[str, Routine], filters: Filters
+        self,
+        environment: Environment,
+        routines: Mapping[str, Routine],
+        filters: Filters,
+        wanted: Callable[[Group], bool],
     ) -> None:
         assert environment.tree is not None
-        self.tree, self._routines = environment.tree, routines
+        self.tree, self._routines, self._wanted = environment.tree, routines, wanted
         self.usual = with_usual_suites(environment)
         source, usual, own = environment.source, None, None
         self._own = with_own_suites(environment) or self.usual
@@ -110,7 +115,14 @@ class Side:
         with ExitStack() as stack:
             pools = [
                 stack.enter_context(
-                    Pool(self._environment(*kind), self._routines, share, request, jobs)
+                    Pool(
+                        self._environment(*kind),
+                        self._routines,
+                        share,
+                        request,
+                        jobs,
+                        wanted=self._wanted,
+                    )
                 )
                 for kind, share in shares.items()
             ]

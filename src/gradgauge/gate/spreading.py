@@ -27,7 +27,7 @@ def on_cards(gate: Gate, base: Tree, head: Tree, cards: dict[str, int]) -> list[
         )
         for done in as_completed([_started(part, base, head) for part in placed]):
             changes += done.result()
-    return _in_order(gate, changes)
+    return gate.in_order(changes)
 
 
 def on_a_cluster(
@@ -50,7 +50,7 @@ def on_a_cluster(
             answers.append(done)
             gate.say(f"{done.machine['machine']} has finished part {len(answers)} of {len(tasks)}")
     changes = [change for done in answers for change in done.value]
-    return _in_order(gate, changes), [done.machine for done in answers]
+    return gate.in_order(changes), [done.machine for done in answers]
 
 
 def _parts(gate: Gate, places: Callable[[str], int]) -> dict[str, list[Gate]]:
@@ -103,9 +103,3 @@ def _compare_on_a_node(part: Gate, trees: Sequence[Tree], history: History) -> l
     )
     base, head = (tree.moved(shipping.unpacked) for tree in trees)
     return part.compare(base, head, replace(history, top=Path(shipping.unpacked(history.top))))
-
-
-def _in_order(gate: Gate, changes: list[Change]) -> list[Change]:
-    settings = dict.fromkeys(group.setting for group in gate.groups + gate.further)
-    places = {setting: place for place, setting in enumerate(settings)}
-    return sorted(changes, key=lambda c: (c.accuracy_only, places.get(c.head.setting, len(places))))

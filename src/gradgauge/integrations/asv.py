@@ -2,18 +2,28 @@
 
 They are all `track_` benchmarks. asv's own timer would time an optimizer's allocating first step,
 and its `peakmem_` is the size of the process.
+
+asv runs each benchmark in a process of its own for each combination of parameters. The first to
+need a workload's figures measures all of its subjects and metrics, as `gradgauge run` would, and
+leaves them for the others in the folder that asv keeps for a `setup_cache`.
 """
 
 import itertools
+import json
 import math
+import os
 import re
+import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from gradgauge import devices
 from gradgauge.cases import Group, Setting, declared_combinations, take_shard, thread_count
 from gradgauge.core.errors import UsageError
+from gradgauge.core.files import read_json, write_atomically
+from gradgauge.core.processes import run_forks
 from gradgauge.declarations.fingerprint import fingerprint
 from gradgauge.declarations.project import find_project
 from gradgauge.declarations.routine import OptimizerRoutine, Routine
@@ -25,11 +35,11 @@ from gradgauge.execution import preloaded  # noqa: F401  For asv's fork server.
 from gradgauge.metrics import timing
 from gradgauge.metrics.definitions import METRICS
 from gradgauge.numerics.checks import WORST
-from gradgauge.results.records import Result
+from gradgauge.results.records import Result, decode, encode
 
 _RELATIVE = "relative_time"
 _TRACKED = ("time", _RELATIVE, "peak_memory", "state_memory", "error", "operations", "host_syncs")
-_TIMEOUT_SECONDS = 300
+_TIMEOUT_SECONDS = 900
 _COUNTS = ("operations", "host_syncs")
 
 
@@ -39,17 +49,21 @@ def asv_benchmarks(folder: str | Path) -> dict[str, Callable[..., Any]]:
     They are named `<routine>.<workload>.track_<metric>`. Only subjects are tracked, because `asv
     continuous` would fail on a peer's noise as well.
     """
-    tracked = find_project(Path(folder)).devices
+    project = find_project(Path(folder))
+    # Only there does asv install nothing. Elsewhere the working tree must not stand in for a commit.
+    in_place = os.environ.get("ASV_ENV_TYPE") == "existing"
+    sources = (project.root / project.source,) if project.root and in_place else ()
+    tracked = project.devices
     benchmarks = [
         _benchmark(routine, workload, metric, tracked)
-        for routine in load_suite(Path(folder)).routines.values()
+        for routine in load_suite(Path(folder), sources).routines.values()
         if any(variant.role == "subject" for variant in routine.variants)
         for workload in routine.workloads
         if workload.tier != "large"
         for metric in _TRACKED
         if metric != "state_memory" or isinstance(routine, OptimizerRoutine)
         if metric != _RELATIVE or baseline_of(routine, workload)
-        if metric not in _COUNTS or workload.tier == "quick"
+        if _combinations(workload, metric)
         if any(_is_tracked(metric, device) for device in tracked)
     ]
     return {f"track_{index}": benchmark for index, benchmark in enumerate(benchmarks)}
@@ -61,9 +75,10 @@ def selectors(folder: str | Path, device: str, shard: str) -> list[str]:
     names = [each["benchmark_name"] for each in every if device in each["params"][2]]
     if not names:
         raise UsageError(f"asv tracks no device {device!r}; add it to [tool.gradgauge] devices")
-    return [
-        f"^{re.escape(name)}\\(.*{re.escape(repr(device))}" for name in take_shard(names, shard)
-    ]
+    # A workload's benchmarks share one measurement, so they go to one runner.
+    workloads = take_shard(list(dict.fromkeys(name.rpartition(".")[0] for name in names)), shard)
+    chosen = (name for name in names if name.rpartition(".")[0] in workloads)
+    return [f"^{re.escape(name)}\\(.*{re.escape(repr(device))}" for name in chosen]
 
 
 def baseline_of(routine: Routine, workload: Workload) -> Variant | None:
@@ -100,23 +115,76 @@ def _tracked_error(result: Result) -> float:
     return max(reading.value if reading else 0.0, result.noise_floor)
 
 
+def _combinations(workload: Workload, metric: str) -> list[tuple[str, str]]:
+    """Return the pairs of dtype and threads in which a metric is tracked."""
+    wanted = declared_combinations(workload)
+    if metric in _COUNTS:
+        return wanted[: workload.tier == "quick"]
+    return [pair for pair in wanted if pair[1] == "1" or metric in ("time", _RELATIVE)]
+
+
+def _shared_folder() -> str:
+    """asv calls this once for each commit, in a new folder that it removes afterwards."""
+    return str(Path.cwd())
+
+
+def _shared_results(
+    folder: Path, routine: Routine, workload: Workload, place: tuple[str, str, str], variant: str
+) -> dict[str, Result]:
+    """Return the results of a variant and of those timed beside it, measuring them if no one has.
+
+    If the joint measurement has crashed or hung, each subject is measured alone.
+    """
+    dtype, device, threads = place
+    setting = Setting(routine.name, workload.name, dtype, device, thread_count(threads))
+    metrics = [
+        name
+        for name in _TRACKED
+        if _is_tracked(name, device) and (dtype, threads) in _combinations(workload, name)
+    ]
+    subjects = (v for v in routine.variants if v.role == "subject")
+    names = [each.name for each in subjects if each.runs(workload, dtype, device)]
+    baseline, others = baseline_of(routine, workload), []
+    if baseline and "time" in metrics and baseline.runs(workload, dtype, device):
+        others = [baseline.name]  # Only its time is needed, so it is not checked.
+        variants = [replace(v, role="reference") if v is baseline else v for v in routine.variants]
+        routine = replace(routine, variants=variants)
+
+    def measure(chosen: list[str], file: Path) -> None:
+        schedule = timing.PAIRED if "time" in metrics else None
+        results = evaluate(routine, Group(setting, (*chosen, *others)), metrics, schedule=schedule)
+        write_atomically(file, json.dumps(list(map(encode, results))))
+
+    together, alone = (
+        folder / fingerprint(workload.name, routine.name, place, x) for x in ("", variant)
+    )
+    if not (tried := together.with_suffix(".tried")).exists():
+        tried.touch()
+        if sys.platform == "linux":  # Another subject's crash must not end this benchmark.
+            run_forks(lambda rank: measure(names, together), 1)
+        else:
+            measure(names, together)
+    if not (together.exists() or alone.exists()):
+        measure([variant], alone)
+    stored = read_json(together if together.exists() else alone)
+    return {result.variant: result for result in map(decode, stored)}
+
+
 def _benchmark(
     routine: Routine, workload: Workload, metric: str, tracked: Sequence[str]
 ) -> Callable[..., Any]:
     baseline = baseline_of(routine, workload) if metric == _RELATIVE else None
 
-    def track(variant: str, dtype: str, device: str, threads: str, *others: str) -> Any:
-        setting = Setting(routine.name, workload.name, dtype, device, thread_count(threads))
-        measured, schedule = ("time", timing.PAIRED) if others else (metric, timing.FULL)
-        group = Group(setting, (variant, *others))
-        result, *against = evaluate(
-            routine, group, [measured], schedule=schedule if measured == "time" else None
-        )
+    def track(
+        folder: str, variant: str, dtype: str, device: str, threads: str, *others: str
+    ) -> Any:
+        found = _shared_results(Path(folder), routine, workload, (dtype, device, threads), variant)
+        result, against = found[variant], [found[name] for name in others if name in found]
         if result.status == "error" or result.blames_the_setup:
             raise RuntimeError(" at ".join(filter(None, (result.reason, result.location))))
-        if against:
+        if others:
             times = [
-                each.metrics["time"].samples or [] for each in (result, *against) if each.metrics
+                x.metrics["time"].samples or [] for x in (result, *against) if "time" in x.metrics
             ]
             return {"samples": timing.paired_ratios(*times), "number": 1} if times[1:] else math.nan
         if metric == "error":
@@ -128,11 +196,7 @@ def _benchmark(
         return reading.value
 
     subjects = [variant.name for variant in routine.variants if variant.role == "subject"]
-    wanted = declared_combinations(workload)
-    if metric in _COUNTS:
-        wanted = wanted[:1]
-    elif metric not in ("time", _RELATIVE):
-        wanted = [(dtype, threads) for dtype, threads in wanted if threads == "1"]
+    wanted = _combinations(workload, metric)
     dtypes, threads = (list(dict.fromkeys(axis)) for axis in zip(*wanted, strict=True))
     params = [subjects, dtypes, [name for name in tracked if _is_tracked(metric, name)], threads]
     names, version = (
@@ -157,5 +221,6 @@ def _benchmark(
         unit=METRICS[metric].unit,
         version=version,
         timeout=_TIMEOUT_SECONDS,
+        setup_cache=_shared_folder,
     )
     return track

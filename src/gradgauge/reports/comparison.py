@@ -20,6 +20,7 @@ from gradgauge.gate.changes import (
     distinct_regressions,
     why_not_compared,
 )
+from gradgauge.gate.patience import OUT_OF_TIME
 from gradgauge.metrics import figures
 from gradgauge.metrics.definitions import GROWTH_CALLS, METRICS, label
 from gradgauge.numerics.checks import WORST
@@ -114,9 +115,13 @@ def conclusion(comparison: record.Comparison) -> str:
         text = f"No verdict: not all of the {len(timed)} cases could be compared."
     elif comparison.doubt:
         text = f"No verdict: {len(timed)} cases did not regress, but other benchmarks were not run."
+    if spared := sum(OUT_OF_TIME in change.note for change in changes):
+        text += f" Not checked in full, since the subject had regressed already: {spared}."
     if new := sum(change.is_new for change in timed):
         text += f" New, and so compared with nothing: {new}."
-    if unchecked := sum(not c.head.checked for c in timed if c.head.setting.dtype):
+    if unchecked := sum(
+        not c.head.checked for c in timed if c.head.setting.dtype and c.doubt != OUT_OF_TIME
+    ):
         text += f" Accuracy is unchecked in {unchecked}."
     verdicts = Counter(
         change.time.verdict for change in timed if change.time and not change.tracked
