@@ -203,6 +203,14 @@ def rates(session: nox.Session) -> None:
 
 
 @nox.session
+def suites(session: nox.Session) -> None:
+    """Run the gate on public projects' suites for asv and pytest-benchmark."""
+    install(session, "test")
+    session.install("asteval", "uncertainties", "dill", "emcee", "attrs")
+    session.run("python", "-m", "studies.public_suites", *session.posargs)
+
+
+@nox.session
 def bugs(session: nox.Session) -> None:
     """Run the gate on bugs from optimizer libraries' releases. Words after -- choose among them."""
     install(session, "test")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gradgauge.declarations.project import Project, find_project
-from gradgauge.git import git
+from studies.repositories import commit
 
 ROOT = Path(__file__).parent.parent
 # Those without a backward pass, so that a wrapper can slow the whole of a call by a known share.
@@ -61,13 +61,9 @@ def planted_repository(time_factors: Mapping[str, float] = _TIME_FACTORS) -> Ite
             )
         for name in ("pyproject.toml", "README.md", "asv.conf.json", "conftest.py", ".gitignore"):
             shutil.copy(ROOT / name, folder)
-        git(folder, "init", "--quiet")
         entry = folder / "impl/gradgauge_impl/__init__.py"
         source, commits = entry.read_text(), {}
         for change, factor in time_factors.items():
             entry.write_text(source + _WRAPPER.format(time_factor=factor))
-            git(folder, "add", "--all")
-            identity = ("-c", "user.name=study", "-c", "user.email=study@example.invalid")
-            git(folder, *identity, "commit", "--quiet", "--allow-empty", "--message", change)
-            commits[change] = git(folder, "rev-parse", "HEAD")
+            commits[change] = commit(folder, change)
         yield Repository(folder, find_project(folder), commits)

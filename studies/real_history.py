@@ -57,7 +57,7 @@ def schedule(timers: Mapping[str, timing.Timer], guard: timing.Guard) -> None:
     for timer in (timer for name, timer in timers.items() if name.endswith("_slowed")):
         timer.call = replace(timer.call, run=held_up(timer.call.run))
     # Five variants share the time that asv gives to two.
-    replace(timing.PAIRED, seconds=0.4 * timing.PAIRED.seconds)(timers, guard)
+    timing.PAIRED(timers, guard)
 
 
 def one_commit() -> Samples:

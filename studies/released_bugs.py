@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from gradgauge.git import git
+from studies.repositories import commit
 
 
 class Bug(NamedTuple):
@@ -47,16 +47,13 @@ BUGS = [
 
 
 def compare(bug: Bug, folder: Path) -> subprocess.CompletedProcess[str]:
-    git(folder, "init", "--quiet")
     for version in (bug.fixed, bug.faulty):
         shutil.rmtree(folder / "src", ignore_errors=True)
         install = ("install", "--quiet", "--no-deps", "--no-compile", f"--target={folder / 'src'}")
         subprocess.run(
             [sys.executable, "-m", "pip", *install, f"{bug.package}=={version}"], check=True
         )
-        git(folder, "add", "--all")
-        identity = ("-c", "user.name=study", "-c", "user.email=study@example.invalid")
-        git(folder, *identity, "commit", "--quiet", "--message", version)
+        commit(folder, version)
     # None of these bugs is one of speed, so time gets no verdict.
     flags = (f"--optimizer={bug.target}", "--workload=1000x256", "--budget=0")
     command = [sys.executable, "-m", "gradgauge", "compare", "HEAD~1", "HEAD", *flags]

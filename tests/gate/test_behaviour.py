@@ -4,6 +4,7 @@ import pytest
 import torch
 from toy_project import RIGHT, SETTINGS, UNTIMED, regressions, write
 
+from gradgauge.gate.record import read_comparison
 from support import commit_all, make_project
 
 OPTIMIZER = """
@@ -175,3 +176,44 @@ def test_bisect_finds_a_changed_result_on_a_hard_input(gradgauge, project):
     finished = gradgauge("bisect", "HEAD~3", "HEAD", *UNTIMED, "--skip=[a-v]*", cwd=project)
     assert finished.status == 1
     assert [word in finished.out for word in ("Harmless", "Wrong", "Later")] == [False, True, False]
+
+
+LATE = """
+import torch
+
+class Mine(torch.optim.Optimizer):
+    def __init__(self, params, lr=0.01, beta=0.9, foreach=False):
+        super().__init__(params, dict(lr=lr, beta=beta, foreach=foreach, step=0))
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            params = [p for p in group["params"] if p.grad is not None]
+            if group["foreach"] and {guard}:
+                torch._foreach_mul_(params, 1.0)
+            group["step"] += 1
+            for p in params:
+                state, mean = self.state[p], p.grad
+                state["step"] = state.get("step", 0) + 1
+                if {buffered}:
+                    mean = state.setdefault("mean", torch.zeros_like(p))
+                    mean.mul_(group["beta"]).add_(p.grad, alpha=1 - group["beta"])
+                p.sub_(mean, alpha=group["lr"] / (1 - group["beta"] ** {counter}["step"]))
+"""
+RARE_FAULTS = {
+    "status": {"guard": "True"},  # Under `foreach`, a group without gradients raises.
+    "state_per_weight": {"buffered": "True"},  # A buffer is kept that a beta of 0 does not need.
+    "results": {"counter": "group"},  # A late parameter takes the step count of its group.
+}
+
+
+@pytest.mark.parametrize("metric", RARE_FAULTS)
+def test_a_fault_that_needs_a_rare_option_or_a_late_gradient(gradgauge, tmp_path, metric):
+    right = {"guard": "params", "buffered": 'group["beta"]', "counter": "state"}
+    (tmp_path / "mine.py").write_text(LATE.format(**right))
+    commit_all(tmp_path, "Right")
+    (tmp_path / "mine.py").write_text(LATE.format(**right | RARE_FAULTS[metric]))
+    flags = ("--optimizer=mine:Mine", "--workload=1000x256", "--skip=*_long,resumed", *UNTIMED)
+    assert gradgauge("compare", "HEAD", *flags, cwd=tmp_path).status == 1
+    found = read_comparison(tmp_path / "reports/compare/comparison.json").changes
+    assert {(c.accuracy_only, r.metric) for c in found for r in c.regressions()} == {(True, metric)}

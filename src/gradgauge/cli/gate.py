@@ -181,7 +181,8 @@ def _planned(
     filters, not_run = filters_of(selection, quick=True), ""
     if own:
         project = replace(project, asv=None, pytest=())
-    elif (project := existing.with_existing_suites(project, pytest or ())).root:
+    else:
+        project = existing.with_existing_suites(project, pytest or ())
         not_run = existing.left_out(project)
     if not (own or project.suite or project.has_existing_suites):
         raise UsageError(f"{not_run} {existing.HOW_TO_RUN}" if not_run else NO_SUITE)

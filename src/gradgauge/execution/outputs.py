@@ -36,6 +36,13 @@ def record_digest(driver: Driver[Routine], variant: Variant, result: Result) -> 
         result.outputs = versions.digest(driver.outputs(variant))
 
 
+def record_digest_and_state(driver: Driver[Routine], variant: Variant, result: Result) -> None:
+    """Store the digest, and the size of an optimizer's state, which an option may change."""
+    record_digest(driver, variant, result)
+    if result.outputs and driver.state_per_weight is not None:
+        result.record("state_per_weight", driver.state_per_weight)
+
+
 def record_digest_and_files(driver: Driver[Routine], variant: Variant, result: Result) -> None:
     """Store the digest, and the names of the files whose code computed the outputs."""
     if isinstance(driver, BenchmarkDriver):  # It has no outputs, and may be slow to run again.
@@ -46,7 +53,7 @@ def record_digest_and_files(driver: Driver[Routine], variant: Variant, result: R
     result.executed = sorted(files | set(_files_behind(variant)))
 
 
-RECORDS = {"digest": record_digest, "digest and files": record_digest_and_files}
+RECORDS = {"digest and state": record_digest_and_state, "digest and files": record_digest_and_files}
 
 
 def save(folder: Path, routine: Routine, group: Group, **how: Any) -> list[Result]:

@@ -25,7 +25,7 @@ from gradgauge.results import known
 from gradgauge.results.records import Result
 from gradgauge.subjects.fixes import OTHER_RESULTS, reach_of_mending
 
-_DIGEST = {"operation": "evaluate", "metrics": (), "record": "digest"}
+_DIGEST = {"operation": "evaluate", "metrics": (), "record": "digest and state"}
 Results = Mapping[Case, Result]
 
 
@@ -66,7 +66,7 @@ class Accuracy:
             or after[case].status in ("failed", "error")
             or "update_lost" in after[case].metrics
             or (
-                after[case].outputs != before[case].outputs
+                _summary(after[case]) != _summary(before[case])
                 if case in before
                 else not after[case].outputs or (case[0].routine, case[0].dtype) in self.dtypes
             )
@@ -173,6 +173,10 @@ class Accuracy:
         return bool(routine.hard) and any(
             w.name == group.setting.workload for w in routine.workloads
         )
+
+
+def _summary(result: Result) -> object:
+    return result.outputs, result.metrics.get("state_per_weight")
 
 
 def _rounding(change: Change) -> float:

@@ -111,7 +111,8 @@ def find_causes(base: Version, head: Version, difference: float | None) -> list[
         if rise > 0:
             credits[_origin(name, base, head)][name] = rise
     totals = {name: sum(parts.values()) for name, parts in credits.items()}
-    for name in (name for name in totals if not base.calls(name)):  # Its work may only have moved.
+    for name in (name for name in totals if ":" in name and not base.calls(name)):
+        # A new function may only have taken over work from its caller.
         totals[name] += min(rises.get(_busiest_site(name, base, head)[0], 0), 0)
     whole = max(difference, sum(total for total in totals.values() if total > 0))
     causes = []

@@ -246,7 +246,7 @@ def distinct_regressions(changes: list[Change]) -> list[tuple[Change, Regression
             if regression.metric == "status":
                 check = change.broken_check
                 cause = change.head.exception or (check.quantity if check else regression.detail)
-            elif regression.metric == "results":
+            elif regression.metric in ("results", "state_per_weight"):
                 cause = None
             elif regression.metric != "error":
                 cause = change.key

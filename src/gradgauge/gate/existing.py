@@ -14,6 +14,7 @@ import json5
 from gradgauge.core.errors import UsageError, some_of
 from gradgauge.declarations.project import Project
 from gradgauge.gate import layout
+from gradgauge.gate.trees import NO_SUITE
 from gradgauge.git import GitError, git
 from gradgauge.subjects.benchmark.for_asv import GENERATED
 
@@ -40,9 +41,7 @@ def with_existing_suites(project: Project, pytest: Sequence[str] = ()) -> Projec
 
     Arguments for pytest, as typed in the current folder, replace all of its other suites.
     """
-    if (root := project.root or project_folder()) is None:
-        return project
-    project = replace(project, root=root)
+    project = replace(project, root=(root := project.root or _project_folder()))
     suites = asv_suites(project)
     if pytest:
         arguments = tuple(_from_root(argument, root) for argument in pytest)
@@ -61,13 +60,13 @@ def with_existing_suites(project: Project, pytest: Sequence[str] = ()) -> Projec
     return project
 
 
-def project_folder() -> Path | None:
+def _project_folder() -> Path:
     """Return the nearest folder with a project's metadata, or else the repository's top."""
     here = Path.cwd().resolve()
     try:
         top = Path(git(here, "rev-parse", "--show-toplevel")).resolve()
-    except GitError:
-        return None
+    except GitError as error:
+        raise UsageError(f"{NO_SUITE}. {error}") from None
     folders = (folder for folder in (here, *here.parents) if folder.is_relative_to(top))
     return next((x for x in folders if any((x / name).exists() for name in layout.METADATA)), top)
 

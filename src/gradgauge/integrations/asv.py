@@ -32,7 +32,7 @@ from gradgauge.declarations.variant import Variant
 from gradgauge.declarations.workload import Workload
 from gradgauge.engine import evaluate, series_version
 from gradgauge.execution import preloaded  # noqa: F401  For asv's fork server.
-from gradgauge.metrics import timing
+from gradgauge.metrics import memory, timing
 from gradgauge.metrics.definitions import METRICS
 from gradgauge.numerics.checks import WORST
 from gradgauge.results.records import Result, decode, encode
@@ -50,7 +50,7 @@ def asv_benchmarks(folder: str | Path) -> dict[str, Callable[..., Any]]:
     continuous` would fail on a peer's noise as well.
     """
     project = find_project(Path(folder))
-    # Only there does asv install nothing. Elsewhere the working tree must not stand in for a commit.
+    # Only there does asv install nothing. Elsewhere the working tree must not pose as a commit.
     in_place = os.environ.get("ASV_ENV_TYPE") == "existing"
     sources = (project.root / project.source,) if project.root and in_place else ()
     tracked = project.devices
@@ -152,7 +152,10 @@ def _shared_results(
 
     def measure(chosen: list[str], file: Path) -> None:
         schedule = timing.PAIRED if "time" in metrics else None
-        results = evaluate(routine, Group(setting, (*chosen, *others)), metrics, schedule=schedule)
+        results = evaluate(
+            routine, Group(setting, (*chosen, *others)), metrics, schedule=schedule,
+            visit=lambda *_: memory.keep_freed_memory(),  # After timing, for the oracle.
+        )  # fmt: skip
         write_atomically(file, json.dumps(list(map(encode, results))))
 
     together, alone = (

@@ -139,6 +139,9 @@ GROWTH_CALLS = 1000  # `memory_growth` is for this many calls.
 # Neither repeats as exactly as tensor bytes do. A process's size follows its allocator, for which
 # asv allows 10%. Python's peak follows the moments at which garbage is collected.
 _PROCESS_GROWTH, _PYTHON_GROWTH = 1.1, 1.02
+# The gate's further cases are tiny, so their state is judged as if they had ResNet-50's weights.
+# Half a byte for each weight is the smallest buffer that a quantised optimizer keeps.
+_MODEL_SIZE, _SMALLEST_BUFFER = 25_557_032, 0.49
 _WHOLE = "{:,.0f}".format
 # fmt: off
 METRICS = {metric.name: metric for metric in (
@@ -205,6 +208,10 @@ METRICS = {metric.name: metric for metric in (
     Metric(
         "tracked", "", "{:.4g}".format, "first call",
         lambda seen: Reading(seen.first_call, seen.prepared.unit),
+    ),
+    Metric(
+        "state_per_weight", "bytes", figures.size,
+        ceiling=lambda limits, before: before + max(limits.memory / _MODEL_SIZE, _SMALLEST_BUFFER),
     ),
     Metric("inputs_tried", "count", _WHOLE),
     Metric("relative_time", "ratio", figures.count),  # asv's, over a fixed variant's time.

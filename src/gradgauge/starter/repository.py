@@ -49,6 +49,7 @@ def examine(root: Path, package: str | None) -> Repository:
     known = known or Project(not_gated=tuple((ours or {}).get("not_gated", ())))
     asv = next(iter(existing.asv_suites(known := replace(known, root=root.resolve()))), None)
     tests = _folders_of(existing.pytest_files(known))
+    folder = asv.folder if asv else None
     guess = str(asv.settings.get("project", "")) if asv else ""
     source = (ours or {}).get("source") or layout.source_folder(root, guess)
     free = (name for name in _SUITE_NAMES if not (root / name).exists())
@@ -57,7 +58,7 @@ def examine(root: Path, package: str | None) -> Repository:
         raise UsageError("set `suite` under [tool.gradgauge] to a new folder for the declarations")
 
     name = layout.project_name(root) or guess
-    packages = layout.packages_in(root / source, root / suite if suite else asv and asv.folder)
+    packages = layout.packages_in(root / source, root / suite if suite else folder)
     if package is None and not packages:
         raise UsageError(f"there is no Python package in {root / source}; name one with --package")
     namesake = layout.import_name(name)
@@ -75,7 +76,7 @@ def examine(root: Path, package: str | None) -> Repository:
         source,
         suite,
         needs_building=layout.has_compiled_parts(root),
-        asv=asv and Path(os.path.relpath(asv.folder, root.resolve())).as_posix(),
+        asv=Path(os.path.relpath(folder, root.resolve())).as_posix() if folder else None,
         pytest=tests,
         installs=layout.can_be_built(root),
         configured=ours is not None,

@@ -52,6 +52,7 @@ class Prepared:
 
 class Driver(ABC, Generic[RoutineT]):
     compares_bits = True  # Whether its checks need the device's deterministic mode.
+    state_per_weight: float | None = None  # In bytes, after an optimizer's last `outputs`.
     metrics: Sequence[str] = ()  # If the subject itself decides what is measured.
 
     def __init__(self, routine: RoutineT, setting: Setting, seed: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gradgauge.cases import Setting
-from gradgauge.core.tensors import all_finite
+from gradgauge.core.tensors import all_finite, storage_bytes
 from gradgauge.core.torch_internals import negate_all
 from gradgauge.declarations.routine import OptimizerRoutine
 from gradgauge.declarations.scenario import Usage
@@ -29,6 +29,7 @@ from gradgauge.subjects.optimizer.stepping import Setup, Stepper, step_count
 from gradgauge.subjects.optimizer.trajectory import FEW_RUNS, Drift, checkpoints
 
 _STEPS_AFTER_RESUMING = 3
+_FEWEST_PER_TENSOR = 256  # With fewer weights, a counter for each tensor would look like a buffer.
 _MEASURES_SHARPNESS = "ordinary"
 
 
@@ -87,6 +88,9 @@ class OptimizerDriver(Driver[OptimizerRoutine]):
             stepper.set_mode("eval")
             pairs = zip(stepper.weights, start, strict=True)
             found["update after eval()"] = [now.cpu() - first for now, first in pairs]
+        if (weights := sum(x.numel() for x in start)) >= _FEWEST_PER_TENSOR * len(start):
+            given = [*stepper.params, *(param.grad for param in stepper.params)]
+            self.state_per_weight = storage_bytes(stepper.optimizer, given) / weights
         return found
 
     def _stops(self) -> list[int]:

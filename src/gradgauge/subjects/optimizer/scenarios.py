@@ -137,7 +137,9 @@ def _of_groups(values: Mapping[str, Sequence[Any]]) -> Iterator[tuple[str, Maker
     if others:
         yield "group_options", _of(_PAIR * 2, 12), differing(group_options=others, invented=True)
     yield "group_added", _of(_PAIR * 2), differing(added_at=4, study="descent")
-    yield "group_late", partial(_with_a_late_group, _of(_PAIR * 2, 12)), differing()
+    yield "group_late", (late := partial(_with_a_late_group, _of(_PAIR * 2, 12))), differing()
+    for name in (name for name in SWITCHES if name in values):  # A kernel may need a tensor.
+        yield f"with_{name}_group_late", late, differing(switches={name: values[name][0]})
     yield "group_empty", _of(_PAIR * 2, _SHORT), differing(groups="empty")
 
 
