@@ -206,7 +206,7 @@ def rates(session: nox.Session) -> None:
 def suites(session: nox.Session) -> None:
     """Run the gate on public projects' suites for asv and pytest-benchmark."""
     install(session, "test")
-    session.install("asteval", "uncertainties", "dill", "emcee", "attrs")
+    session.install("asteval", "uncertainties", "dill", "emcee", "attrs", "msgspec", "orjson")
     session.run("python", "-m", "studies.public_suites", *session.posargs)
 
 

@@ -16,7 +16,7 @@ from gradgauge.gate.record import Comparison
 from gradgauge.reports.comparison import conclusion, describe, describe_cause
 from studies.repositories import commit, compare
 
-_SLOWDOWN, _LARGE_SLOWDOWN = 0.05, 0.5
+_SLOWDOWN = 0.05
 
 
 class Suite(NamedTuple):
@@ -25,15 +25,15 @@ class Suite(NamedTuple):
     file: str
     line: str  # The planted line goes before the first that is this one.
     benchmark: tuple[str, ...]  # The flags that choose the one to tune on.
-    size: int  # A first guess.
+    size: int  # One that makes it about 10% slower.
 
 
 SUITES = [
     Suite("lmfit==1.3.4", (), "lmfit/minimizer.py", "        self.result.nfev += 1\n",
-          ("--routine=*.time_minimize",), 1000),
+          ("--routine=*.time_minimize",), 250),
     Suite("cattrs==26.2.1", ("--pytest=bench",), "src/cattrs/converters.py",
           "        res = []\n",
-          ("--routine=*test_unstructure_attrs_nested", "--workload=*TUPLE*-BaseConverter"), 100),
+          ("--routine=*test_unstructure_attrs_primitives", "--workload=*TUPLE*-BaseConverter"), 50),
 ]  # fmt: skip
 
 
@@ -67,9 +67,9 @@ def study(suite: Suite, folder: Path) -> None:
         return change.time.ratio - 1
 
     gate("# A harmless comment.")
-    # A large slowdown is measured more exactly, and the cost is in proportion to the size.
-    size = suite.size * _LARGE_SLOWDOWN / slowdown(suite.size)
-    size *= _SLOWDOWN / slowdown(size)
+    # Large slowdowns are measured more exactly, and the cost is linear in the size.
+    first, second = (slowdown(factor * suite.size) for factor in (1, 3))
+    size = max(suite.size * (1 + 2 * (_SLOWDOWN - first) / (second - first)), 0)
     line = source[: source.index(suite.line)].count("\n") + 1
     print(f"\nThe planted line is {suite.file}:{line}.")
     for change in gate(f"sum(range({round(size)}))").changes:

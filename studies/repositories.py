@@ -1,6 +1,7 @@
 """Git repositories for the studies of the gate, and running the gate in them."""
 
 import io
+import shutil
 import sys
 from contextlib import chdir, redirect_stderr, redirect_stdout
 from pathlib import Path
@@ -22,7 +23,8 @@ def commit(folder: Path, message: str) -> str:
 
 def compare(folder: Path, *arguments: str) -> tuple[int, Comparison]:
     """Run `gradgauge compare` in this process, which spares each run the import of torch."""
-    (file := folder / "reports/compare" / FILE_NAME).unlink(missing_ok=True)
+    file = folder / "reports/compare" / FILE_NAME
+    shutil.rmtree(file.parent, ignore_errors=True)
     command = mock.patch.object(sys, "argv", ["gradgauge", "compare", *arguments])
     with (
         chdir(folder),

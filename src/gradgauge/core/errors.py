@@ -13,6 +13,7 @@ _LIBRARIES = {"torch", "numpy", "scipy", "numba", *sys.stdlib_module_names}
 # A `raise` in one of these modules is no decision of the subject's. torch's optimizers can be
 # subjects themselves, so only their base class counts.
 _MACHINERY = re.compile(r"gradgauge\.|torch\.(?!optim\.(?!optimizer))|numpy\.|scipy\.")
+COPY_PREFIX = "gradgauge-version-"  # Of the temporary folder that holds a copy of a commit.
 NOT_DECLARED = "this version does not declare it"
 
 
@@ -87,7 +88,7 @@ def locate(error: BaseException, *, in_harness: bool = False) -> str:
 
 
 def place_in_source(filename: str, line: int) -> str:
-    path, here = Path(filename), Path.cwd()
+    path, here = Path(re.sub(rf"^.*[/\\]{COPY_PREFIX}\w+.\w+.", "", filename)), Path.cwd()
     return f"{path.relative_to(here) if path.is_relative_to(here) else path}:{line}"
 
 

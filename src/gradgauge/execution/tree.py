@@ -9,10 +9,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
-from gradgauge.core.errors import UsageError
+from gradgauge.core.errors import COPY_PREFIX, UsageError
 from gradgauge.core.files import digest
-
-PREFIX = "gradgauge-version-"  # Of the temporary folder of each copy.
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,9 @@ class Tree:
     @property
     def name(self) -> str:
         """A name that no other copy has, not even one of the same commit."""
-        return next(part for part in reversed(Path(self.folder).parts) if part.startswith(PREFIX))
+        return next(
+            part for part in reversed(Path(self.folder).parts) if part.startswith(COPY_PREFIX)
+        )
 
     def activate(self) -> None:
         """Make this process import the packages from here, whatever is installed."""

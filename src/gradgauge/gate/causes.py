@@ -1,7 +1,7 @@
 """Saying why a case has regressed, from profiles of both versions.
 
 The profiles are taken after the verdict, by pairs of workers that take turns as they do for timing.
-Each part's rise is the median over those turns. A part that costs more because it is called more
+A part's rise is what it shows in nearly all of those turns. A part that costs more because it is called more
 often is seldom the cause itself, so its rise is passed up to the caller in which the extra calls
 begin. The rises are then ranked.
 """
@@ -16,9 +16,9 @@ from functools import cached_property
 from pathlib import Path
 
 from gradgauge.metrics.profiling import Profile
+from gradgauge.metrics.timing import median_interval
 
 _MOST_CAUSES, _SMALLEST_SHARE = 3, 0.05
-_SURE = 0.75  # The share of the turns in which a time must have risen, unless a count has.
 _SAME_COUNT = 1e-6
 
 
@@ -125,15 +125,14 @@ def find_causes(base: Version, head: Version, difference: float | None) -> list[
 
 
 def _rises(base: Version, head: Version) -> dict[str, float]:
-    """Return by how much each part's own amount has changed, where that is beyond noise."""
+    """Return by how much each part's own amount has changed, beyond its noise."""
     found = {}
     for name in {*base.sites, *head.sites}:
         turns = zip(base.amounts, head.amounts, strict=True)
         changes = [now.get(name, 0) - before.get(name, 0) for before, now in turns]
-        median = statistics.median(changes)
-        agreeing = sum(change * median > 0 for change in changes) / len(changes)
-        if agreeing >= _SURE or _more_calls(name, base, head):
-            found[name] = median
+        median, low, high = median_interval(changes)
+        # A large part's noise can exceed a small cause, so only the certain share of it counts.
+        found[name] = median if _more_calls(name, base, head) else max(low, 0) + min(high, 0)
     return found
 
 

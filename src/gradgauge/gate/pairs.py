@@ -55,7 +55,9 @@ class SideLost(Exception):
 class Pair:
     """The base's worker, which is side 0, and the head's, which is side 1."""
 
-    def __init__(self, workers: dict[int, Worker], chance: random.Random) -> None:
+    def __init__(self, workers: dict[int, Worker], chance: random.Random, cases: int) -> None:
+        self._cases = cases
+        self._start_up: float | None = None
         self._workers, self._chance, self._cores = workers, chance, usable_cores()
         chance.shuffle(self._cores)
 
@@ -67,7 +69,10 @@ class Pair:
         """
         start = time.monotonic()
         rough, found = self._begin(group), {}
-        seconds = max(_SECONDS_PER_CASE, (time.monotonic() - start) / len(group.variants))
+        own = time.monotonic() - start
+        if self._start_up is None:  # The first group has paid for the imports of all.
+            self._start_up, own = own / self._cases, 0.0
+        seconds = max(_SECONDS_PER_CASE, self._start_up + own / len(group.variants))
         for name in group.variants:
             found[name] = seen = self._turns(name, [each[name] for each in rough], seconds)
             if name in means and seen.log_ratio < _PLAINLY_SLOWER:
@@ -81,7 +86,9 @@ class Pair:
         """Return both sides' profiles of the group's one variant, for each of some turns."""
         (name,), turns, start = group.variants, list[list[Profile]](), time.monotonic()
         seconds = min(each[name] for each in self._begin(group))
-        while not turns or (
+        # Six are the fewest with an interval for their median.
+        fewest = 6 if seconds < _VERY_SLOW_SECONDS else 2
+        while len(turns) < (fewest if measure == "time" else 1) or (
             measure == "time"
             and len(turns) < _MOST_PROFILES
             and time.monotonic() - start < _SECONDS_FOR_PROFILES
@@ -181,8 +188,8 @@ def _log_ratio(base: float, head: float) -> float:
 
 
 @contextmanager
-def fresh_pair(base: Environment, head: Environment) -> Iterator[Pair]:
-    """Start a worker for each side.
+def fresh_pair(base: Environment, head: Environment, cases: int = 1) -> Iterator[Pair]:
+    """Start a worker for each side, to time so many cases.
 
     Memory layout is fixed when a process starts, and can bias all of its timings. So a pair gives
     only one observation of each case.
@@ -191,5 +198,5 @@ def fresh_pair(base: Environment, head: Environment) -> Iterator[Pair]:
     with ExitStack() as stack:
         order = chance.sample(_SIDES, 2)
         yield Pair(
-            {side: stack.enter_context((base, head)[side].start()) for side in order}, chance
+            {side: stack.enter_context((base, head)[side].start()) for side in order}, chance, cases
         )

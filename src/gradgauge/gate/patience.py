@@ -28,5 +28,10 @@ class Patience:
     def lasts_for(self, subject: tuple[str, str]) -> bool:
         return time.monotonic() < self._deadlines.get(subject, math.inf)
 
+    @property
+    def has_run_out(self) -> bool:
+        """Whether that has happened for any subject, so that the gate fails whatever follows."""
+        return not all(map(self.lasts_for, self._deadlines))
+
     def wants(self, group: Group) -> bool:
         return any(self.lasts_for((group.setting.routine, name)) for name in group.variants)

@@ -113,12 +113,14 @@ class Rounds:
             series.conclude()
 
     def _next_round(self, unclear: list[_Series], rounds: int) -> list[_Series]:
-        """The cases that look slower come first, and go on when the budget has run out."""
+        """The cases that look slower come first, and may outlast the budget until one fails."""
         if self.deadline is None:
             return [series for series in unclear if not rounds or series.must_be_decided]
         suspects = [series for series in unclear if series.is_suspect]
         if rounds < _ROUNDS_FOR_ALL:
             return unclear
+        if self.patience.has_run_out and time.monotonic() > self.deadline:
+            return []
         # Of the others, the cheapest first, and as many as could still reach their next look.
         left = self.deadline - time.monotonic() - sum(series.cost for series in suspects)
         others = [
@@ -137,7 +139,8 @@ class Rounds:
     def _observe(self, chosen: list[_Series]) -> list[_Series]:
         """Time these cases with one pair of workers. Return those that it did not get to."""
         case, left = chosen[0].change.case, list(chosen)
-        with fresh_pair(self.base.environment(case), self.head.environment(case)) as pair:
+        base, head = self.base.environment(case), self.head.environment(case)
+        with fresh_pair(base, head, len(chosen)) as pair:
             for setting, alike in groupby(chosen, lambda series: series.change.head.setting):
                 start, by_name = time.monotonic(), {s.change.head.variant: s for s in alike}
                 # Most subjects never stall, and the head alone can show that in half the time.

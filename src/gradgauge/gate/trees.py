@@ -12,9 +12,9 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from gradgauge.core import processes
-from gradgauge.core.errors import UsageError
+from gradgauge.core.errors import COPY_PREFIX, UsageError
 from gradgauge.declarations.project import Project
-from gradgauge.execution.tree import PREFIX, Tree
+from gradgauge.execution.tree import Tree
 from gradgauge.execution.worker import Environment, WorkerLost
 from gradgauge.gate import layout
 from gradgauge.gate.copies import Copy
@@ -85,7 +85,7 @@ def exported(project: Project, revision: str | None, python: str | None = None) 
     assert project.root is not None
     source = (project.root / project.source).resolve()
     commit = None if revision is None else resolve(top, revision)
-    with tempfile.TemporaryDirectory(prefix=PREFIX, dir=processes.scratch_folder()) as scratch:
+    with tempfile.TemporaryDirectory(prefix=COPY_PREFIX, dir=processes.scratch_folder()) as scratch:
         copy = Copy(top, commit, Path(scratch).resolve() / "tree")
         failure, generated = "", []
         if project.build is None:

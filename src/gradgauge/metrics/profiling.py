@@ -59,10 +59,11 @@ def profile(timer: Timer, measure: Measure, seconds: float) -> Profile:
     runs = min(math.ceil(_ENOUGH_SECONDS / seconds), _MOST_CALLS) if measure == "time" else 1
     functions = _Functions(_python_growth() if measure == "python" else time.perf_counter)
     operators = _Operators(timer.device, measure)
-    for tracer in (functions, operators):
+    for tracer in (functions, operators)[: 1 + timer.runs_operators]:
         for _ in range(runs):
             call = timer.anew() if timer.anew and measure == "kept at first" else timer.call
             _trace(tracer, call, measure)
+    timer.runs_operators = bool(operators.calls)
     if measure not in ("time", "python"):
         functions.amounts.clear()
     rows = [

@@ -63,6 +63,7 @@ class Timer:
     device: Device
     samples: list[float] = field(default_factory=list)
     anew: Callable[[], Prepared] | None = None  # Gives the call as it was before its first run.
+    runs_operators: bool = True  # Until a profile has shown that it does not use torch.
 
     def __post_init__(self) -> None:
         seconds = cost = math.inf
