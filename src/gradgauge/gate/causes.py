@@ -1,9 +1,9 @@
 """Saying why a case has regressed, from profiles of both versions.
 
 The profiles are taken after the verdict, by pairs of workers that take turns as they do for timing.
-A part's rise is what it shows in nearly all of those turns. A part that costs more because it is called more
-often is seldom the cause itself, so its rise is passed up to the caller in which the extra calls
-begin. The rises are then ranked.
+A part's rise is what it shows in nearly all of those turns. A part that costs more because it is
+called more often is seldom the cause itself, so its rise is passed up to the caller in which the
+extra calls begin. The rises are then ranked.
 """
 
 import difflib

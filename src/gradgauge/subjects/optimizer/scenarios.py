@@ -138,8 +138,9 @@ def _of_groups(values: Mapping[str, Sequence[Any]]) -> Iterator[tuple[str, Maker
         yield "group_options", _of(_PAIR * 2, 12), differing(group_options=others, invented=True)
     yield "group_added", _of(_PAIR * 2), differing(added_at=4, study="descent")
     yield "group_late", (late := partial(_with_a_late_group, _of(_PAIR * 2, 12))), differing()
-    for name in (name for name in SWITCHES if name in values):  # A kernel may need a tensor.
-        yield f"with_{name}_group_late", late, differing(switches={name: values[name][0]})
+    # A kernel may need at least one tensor. Both values are given, since a default may change.
+    for name, on in itertools.product((x for x in SWITCHES if x in values), (True, False)):
+        yield f"with{'out' * (not on)}_{name}_group_late", late, differing(switches={name: on})
     yield "group_empty", _of(_PAIR * 2, _SHORT), differing(groups="empty")
 
 
