@@ -8,7 +8,7 @@ import pytest
 
 import gradgauge
 from gradgauge.numerics.checks import WORST
-from support import commit_all, lend_dependencies, run_module, with_home
+from support import commit_all, lend_dependencies, make_project, run_module, with_home
 
 ENTROPY = "impl/gradgauge_impl/categorical/distributions.py"
 RIGHT = '.entropy(self._form("entropy"), self._logits())'
@@ -95,6 +95,38 @@ def test_a_nan_shows_as_a_regression(asv, history):
     )
     assert finished.returncode == 1
     assert "PERFORMANCE DECREASED" in finished.stdout
+
+
+CRASHING = """
+import os, torch
+from gradgauge import *
+
+def counted(generator):
+    print("made", file=open("made", "a"))
+    return {"x": torch.ones(8)}
+
+routine = FunctionRoutine(
+    name="double", oracle=lambda x: x + x, bound=Bound(relative=1e-6),
+    variants=[
+        Variant("right", lambda x: 2 * x, role="subject"),
+        Variant("other", lambda x: os._exit(1) if CRASHES else x * 2, role="subject"),
+    ],
+    workloads=[Workload("ones", counted)],
+)
+"""
+SHARING = """
+from gradgauge.integrations.asv import asv_benchmarks
+_, *figures = (x(".", "right", "float32", "cpu", "1") for x in asv_benchmarks("suite").values())
+print(figures)
+"""
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_benchmarks_share_one_measurement_unless_another_subject_crashes(tmp_path, crashes):
+    make_project(tmp_path, f"CRASHES = {crashes}\n{CRASHING}")
+    (tmp_path / "script.py").write_text(SHARING)
+    assert run_module("script", cwd=tmp_path, check=True).stdout.endswith(f"{2**-24}]\n")
+    assert len((tmp_path / "made").read_text().split()) == 1 + crashes
 
 
 def test_publish_ends(checkout, asv, history):

@@ -116,6 +116,19 @@ def test_the_whole_path_from_an_installed_copy(checkout, tmp_path, origin, layou
     assert set(ours.status) == {"ok"}
 
 
+def test_asv_runs_in_an_existing_environment_with_an_ignored_configuration(gradgauge, tmp_path):
+    (project := tmp_path / "theirs").mkdir()
+    (project / ".gitignore").write_text("asv.conf.json\n")
+    assert "git add -f asv.conf.json" in gradgauge("init", cwd=repository(project, "src")).out
+    commit, home = use_their_function(project), with_home(tmp_path / "home")
+    run_module("asv", "machine", "--yes", cwd=project, env=home, check=True)
+    flags = ("-E", "existing", "--set-commit-hash", commit)
+    run_module("asv", "run", *flags, cwd=project, env=home, check=True)
+    table = package.load(*project.glob("*/history"))
+    assert set(table.status) == {"ok"}
+    assert {"time", "error"} <= set(table.metric)
+
+
 def test_outside_a_repository_it_says_so(gradgauge, tmp_path):
     finished = gradgauge("init", cwd=tmp_path)
     assert (finished.status, "git init" in finished.err) == (2, True)

@@ -50,8 +50,9 @@ def asv_benchmarks(folder: str | Path) -> dict[str, Callable[..., Any]]:
     continuous` would fail on a peer's noise as well.
     """
     project = find_project(Path(folder))
-    # Only there does asv install nothing. Elsewhere the working tree must not pose as a commit.
-    in_place = os.environ.get("ASV_ENV_TYPE") == "existing"
+    # asv sets this in its own environments, where the working tree must not pose as a commit. With
+    # `-E existing` it installs nothing.
+    in_place = "ASV_ENV_DIR" not in os.environ
     sources = (project.root / project.source,) if project.root and in_place else ()
     tracked = project.devices
     benchmarks = [
