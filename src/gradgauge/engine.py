@@ -94,7 +94,8 @@ def evaluate(
     with driver.device.in_use(deterministic=deterministic and driver.compares_bits):
         cases.start(driver)
         if schedule or cases.wanted("first call"):
-            timed = schedule if is_timed(group.setting.device) else None
+            # Without metrics, the schedule is the gate's, which may only want profiles.
+            timed = schedule if is_timed(group.setting.device) or not metrics else None
             driver.around(partial(_measure_costs, cases, driver, timed))
         for variant, result in cases.remaining() if visit else ():
             with cases.guard(variant.name):

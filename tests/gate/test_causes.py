@@ -102,6 +102,18 @@ third = FunctionRoutine(
 """
 
 
+def test_a_first_workload_that_cannot_run_here_does_not_hide_the_further_cases(gradgauge, tmp_path):
+    project = project_with(tmp_path)
+    absent = "\ndef absent(_):\n    raise Unavailable('no model')\n"
+    suite = SLOW_CASES.replace('lambda _, n=n: {"x": torch.ones(n)}', "absent if n == 9 else ones")
+    file = project / "suite/toy.py"
+    file.write_text(f"{file.read_text()}{absent}ones = lambda _: {{'x': torch.ones(7)}}\n{suite}")
+    write(project, third=RIGHT)
+    commit_all(project, "Before")
+    write(project, third=f"x if len(x) == 5 else {RIGHT}")
+    assert gradgauge("compare", "HEAD", *UNTIMED, cwd=project).status == 1
+
+
 def test_only_a_subject_that_has_regressed_is_spared_its_slow_checks(gradgauge, tmp_path):
     project = project_with(tmp_path)
     (project / "suite/toy.py").write_text((project / "suite/toy.py").read_text() + SLOW_CASES)

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from gradgauge.cases import Group
+from gradgauge.cases import Group, Setting
 from gradgauge.core.processes import scratch_folder
 from gradgauge.declarations.project import Project
 from gradgauge.declarations.routine import Routine
@@ -101,10 +101,10 @@ class Accuracy:
         timed = [change for change in changes if not change.accuracy_only]
         return [*timed, *_without_inherited_faults([c for c in changes if c.accuracy_only])]
 
-    def is_quick(self, group: Group) -> bool:
+    def is_quick(self, setting: Setting) -> bool:
         """Whether a further case is one of the small and short ones."""
-        workload = self.routines[group.setting.routine].workload(group.setting.workload)
-        return workload.tier == "quick" and not self._is_for_timing(group)
+        workload = self.routines[setting.routine].workload(setting.workload)
+        return workload.tier == "quick" and not self._is_for_timing(Group(setting, ()))
 
     def _is_large(self, change: Change) -> bool:
         return not change.accuracy_only or self._is_for_timing(Group(change.head.setting, ()))

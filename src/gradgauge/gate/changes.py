@@ -1,6 +1,7 @@
 """What changed in one case between two versions, and whether that is a regression."""
 
 import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -198,8 +199,10 @@ class Change:
         for name, time in (("time", self.time), ("mean_time", self.mean_time)):
             if time is not None and time.verdict == "slower":
                 if self.tracked:
-                    before, now = self.tracked
-                    yield Regression("tracked", before.value, now.value, now.unit)
+                    before, now = (reading.value for reading in self.tracked)
+                    if min(before, now) > 0:  # The pairs know more than one run of a noisy value.
+                        now = (before := statistics.median(self.base_seconds)) * time.ratio
+                    yield Regression("tracked", before, now, self.tracked[1].unit)
                 else:
                     yield Regression(name, 1.0, time.ratio)
                 break

@@ -109,7 +109,7 @@ class Gate:
         """Compare memory and results, in two stages. The first finds most regressions cheaply."""
         firsts = {(g.setting.routine, g.setting.device): g for g in reversed(self.groups)}
         early = [g for g in self.groups if g in firsts.values() or not g.setting.dtype]
-        changes: list[Change] = []
+        changes, left = list[Change](), [(g.setting, x) for g in self.further for x in g.variants]
         for is_early in (True, False):
             found: list[Change] = []
             if groups := [group for group in self.groups if (group in early) == is_early]:
@@ -117,11 +117,12 @@ class Gate:
                 found = self._untimed(groups, accuracy, history)
             timed = [change for change in changes + found if not change.accuracy_only]
             lost = {c.subject for c in timed} - {c.subject for c in timed if _goes_on(c)}
-            further = (group for group in self.further if accuracy.is_quick(group) == is_early)
-            cases = [(group.setting, name) for group in further for name in group.variants]
-            if cases := [case for case in cases if (case[0].routine, case[1]) not in lost]:
+            cases = [case for case in left if (case[0].routine, case[1]) not in lost]
+            if cases := [case for case in cases if not is_early or accuracy.is_quick(case[0])]:
                 self._announce("Further checks of accuracy", as_groups(cases), accuracy.patience)
                 found += accuracy.further_changes(as_groups(cases))
+                taken = set(cases)
+                left = [case for case in left if case not in taken]
             accuracy.compare_outputs(found)
             changes += found
         return accuracy.conclude(self.in_order(changes))
@@ -157,36 +158,31 @@ class Gate:
             change.doubt = doubts.why_unlike(change, base, head)
             if not (change.doubt or any(self.pythons)):
                 change.doubt = doubts.why_beyond_reach(change, self.project, history, head)
-        self._complete([c for c in changes if head.is_a_benchmark(c.case)], base, head, request)
-        accuracy.patience.notice(changes)
-        return changes
-
-    def _complete(self, changes: list[Change], base: Side, head: Side, request: Request) -> None:
-        """Add what only the benchmarks for asv and pytest-benchmark need."""
-        unreached = (
-            "" if any(self.pythons) else doubts.why_no_benchmark_reaches(changes, self.project)
-        )
-        for change in changes:
-            change.doubt = change.doubt or unreached * change.comparable
+        benchmarks = [change for change in changes if head.is_a_benchmark(change.case)]
+        unreached = doubts.why_no_benchmark_reaches(benchmarks, self.project)
+        for change in benchmarks:
+            change.doubt = change.doubt or unreached * (change.comparable and not any(self.pythons))
             routine = self.routines[change.subject[0]]
             if isinstance(routine, BenchmarkRoutine) and routine.entry["is_new"]:
                 change.remark = "the base's suite lacks it, so the new one ran with both versions"
-        # Threads, time-outs and chance can move a benchmark's memory, so a rise has to repeat.
         for _ in range(_CONFIRMATIONS):
-            risen = {
-                c.case: c for c in changes if any(r.metric in METRICS for r in c.regressions())
-            }
-            with base.working_on(as_groups(list(risen)), request) as results:
-                after, before = head.results(as_groups(list(risen)), request), by_case(results)
-            for case, change in risen.items():
-                for kept, again, extreme in (
-                    (change.base, before[case], max),
-                    (change.head, after[case], min),
-                ):
-                    for name in kept.metrics.keys() & again.metrics.keys():
-                        if METRICS[name].ceiling:
-                            reading = kept.metrics[name]
-                            reading.value = extreme(reading.value, again.metrics[name].value)
+            _confirm_memory(benchmarks, base, head, request)
+        accuracy.patience.notice(changes)
+        return changes
+
+
+def _confirm_memory(changes: list[Change], base: Side, head: Side, request: Request) -> None:
+    """Measure a benchmark's rise in memory again, since threads and chance can move it."""
+    risen = {c.case: c for c in changes if any(r.metric in METRICS for r in c.regressions())}
+    with base.working_on(as_groups(list(risen)), request) as results:
+        after, before = head.results(as_groups(list(risen)), request), by_case(results)
+    for case, change in risen.items():
+        for kept, again, best in (
+            (change.base, before[case], max),
+            (change.head, after[case], min),
+        ):
+            for name in (name for name in again.metrics if METRICS[name].ceiling):
+                kept.metrics[name].value = best(kept.metrics[name].value, again.metrics[name].value)
 
 
 def _goes_on(change: Change) -> bool:

@@ -200,7 +200,8 @@ def _and_more(first: Change, others: list[Change]) -> str:
 
 
 def _value(value: float, unit: str) -> str:
-    return figures.size(value) if unit == "bytes" else f"{value:.6g} {unit}".removesuffix(" unit")
+    wording = {"bytes": figures.size, "seconds": figures.seconds}.get(unit) if value > 0 else None
+    return wording(value) if wording else f"{value:.6g} {unit}".removesuffix(" unit")
 
 
 def _slower(ratio: float) -> str:
