@@ -37,10 +37,12 @@ def test_work_that_has_only_moved_into_a_new_function_is_no_cause():
     assert [(x.name, x.share) for x in find_causes(base, head, 5.0)] == [("aten.clone", 1.0)]
 
 
-def test_a_time_that_rises_only_in_some_turns_is_no_cause():
+def test_a_time_that_rises_only_in_some_turns_is_no_sure_cause():
     base = profiles(*STEP)
     noisy = [profiles(("a.py:step", "", 1, time), STEP[1]).profiles[0] for time in (9, 9, 0, 0.5)]
-    assert not find_causes(base, Version(noisy, {}), 1.0)
+    assert [cause.sure for cause in find_causes(base, Version(noisy, {}), 1.0)] == [False]
+    extra = [Profile([*x.rows, ("aten.clone", "a.py:step", 1, 1, 0.5)], {}) for x in noisy]
+    assert [cause.name for cause in find_causes(base, Version(extra, {}), 1.0)] == ["aten.clone"]
 
 
 CODE = """

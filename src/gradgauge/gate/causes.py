@@ -34,6 +34,7 @@ class Cause:
     rise: float = 0.0  # In seconds or bytes, for one run.
     share: float | None = None  # Of the whole difference. None if only calls were compared.
     mostly: str = ""  # For extra calls of a function: the part inside that takes most of the rise.
+    sure: bool = True  # Whether the rise stands out from the noise of the profiles.
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,11 @@ def find_causes(base: Version, head: Version, difference: float | None) -> list[
     """
     if difference is None:
         return list(_changed_counts(base, head))[:_MOST_CAUSES]
-    rises, credits = _rises(base, head), defaultdict[str, dict[str, float]](dict)
+    return _ranked(base, head, difference, sure=True) or _ranked(base, head, difference, sure=False)
+
+
+def _ranked(base: Version, head: Version, difference: float, *, sure: bool) -> list[Cause]:
+    rises, credits = _rises(base, head, sure), defaultdict[str, dict[str, float]](dict)
     for name, rise in rises.items():
         if rise > 0:
             credits[_origin(name, base, head)][name] = rise
@@ -120,19 +125,20 @@ def find_causes(base: Version, head: Version, difference: float | None) -> list[
         if (share := totals[name] / whole) >= _SMALLEST_SHARE:
             largest = max(credits[name], key=credits[name].__getitem__)
             mostly = _shown(largest) if largest != name else ""
-            causes.append(Cause(*_described(name, base, head), totals[name], share, mostly))
+            causes.append(Cause(*_described(name, base, head), totals[name], share, mostly, sure))
     return causes
 
 
-def _rises(base: Version, head: Version) -> dict[str, float]:
-    """Return by how much each part's own amount has changed, beyond its noise."""
+def _rises(base: Version, head: Version, sure: bool) -> dict[str, float]:
+    """Return by how much each part's own amount has changed: for `sure`, beyond its noise."""
     found = {}
     for name in {*base.sites, *head.sites}:
         turns = zip(base.amounts, head.amounts, strict=True)
         changes = [now.get(name, 0) - before.get(name, 0) for before, now in turns]
         median, low, high = median_interval(changes)
         # A large part's noise can exceed a small cause, so only the certain share of it counts.
-        found[name] = median if _more_calls(name, base, head) else max(low, 0) + min(high, 0)
+        certain = median if _more_calls(name, base, head) else max(low, 0) + min(high, 0)
+        found[name] = certain if sure else median
     return found
 
 

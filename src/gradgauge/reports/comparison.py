@@ -98,7 +98,8 @@ def describe_cause(cause: Cause, metric: str) -> str:
         text = f"`{cause.name}` takes {size} more in the same {now} call{'s' * (now != '1')}"
     text += f", at {cause.place}" * bool(cause.place) + f" in `{cause.within}`" * bool(cause.within)
     if cause.share is not None:
-        text += f", and explains {cause.share:.0%} of the difference"
+        verb = "explains" if cause.sure else "may explain"
+        text += f", and {verb} {cause.share:.0%} of the difference"
     return text + f", mostly through `{cause.mostly}`" * bool(cause.mostly) + "."
 
 
