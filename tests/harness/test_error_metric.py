@@ -63,7 +63,7 @@ def test_a_checks_own_figures_are_stored(gradgauge, project):
 
 def test_asv_sees_a_failure_that_has_no_error(project):
     found = {
-        track.benchmark_name.partition(".")[0]: track(project, "ours", "float32", "cpu", "1")
+        track.benchmark_name.partition(".")[0]: track("ours", "float32", "cpu", "1")
         for track in asv_benchmarks(project / "suite").values()
         if track.benchmark_name.endswith("track_error")
     }

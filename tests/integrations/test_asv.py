@@ -116,7 +116,9 @@ routine = FunctionRoutine(
 """
 SHARING = """
 from gradgauge.integrations.asv import asv_benchmarks
-_, *figures = (x(".", "right", "float32", "cpu", "1") for x in asv_benchmarks("suite").values())
+first, *others = asv_benchmarks("suite").values()
+first.setup_cache()
+_, *figures = (track("right", "float32", "cpu", "1") for track in (first, *others))
 print(figures)
 """
 

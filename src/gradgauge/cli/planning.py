@@ -12,7 +12,7 @@ from gradgauge.cases import Filters, Group, select
 from gradgauge.cli.options import Selection
 from gradgauge.cli.output import warn
 from gradgauge.core.errors import UsageError
-from gradgauge.declarations.project import Project, bundled_suite, find_project
+from gradgauge.declarations.project import NEEDS_A_SUITE, Project, bundled_suite, find_project
 from gradgauge.declarations.routine import Routine
 from gradgauge.devices import is_card
 from gradgauge.devices.base import interprets_triton
@@ -91,8 +91,7 @@ def make_plan(
     if not (suite or has_target or versions):
         if project.given and not saved_case:
             raise UsageError(
-                f"{project.file}: [tool.gradgauge] needs the folder of your declarations, such as "
-                'suite = "benchmarks". Without one, only compare, bisect and calibrate work'
+                f"{project.file}: {NEEDS_A_SUITE}. Without one, only the gate's commands work"
             )
         if not saved_case:
             warn("No [tool.gradgauge] table names a suite here, so this is the bundled one.")

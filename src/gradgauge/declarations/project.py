@@ -13,6 +13,9 @@ from gradgauge.declarations.known_failures import KnownFailure, read_known_failu
 from gradgauge.declarations.thresholds import Thresholds
 from gradgauge.devices import kind_of
 
+NEEDS_A_SUITE = (
+    '[tool.gradgauge] needs the folder of your declarations, such as suite = "benchmarks"'
+)
 _WITHOUT_A_SUITE = ("known_failures", "accept")  # These also serve --optimizer and --function.
 _OF_EXISTING = ("asv", "pytest", "not_gated")
 _KEYS = (
@@ -101,6 +104,8 @@ def _project(root: Path, table: Any) -> Project:
     known = read_known_failures(table.get("known_failures", []))
     if not table.keys() - {*_WITHOUT_A_SUITE}:
         return Project(known_failures=known)
+    if table.get("suite") == "":
+        raise UsageError(NEEDS_A_SUITE)
     given = tuple(table)
     table = {"source": "src" if (root / "src").is_dir() else ".", "devices": ["cpu"]} | table
     for key in (key for key in ("suite", "source", "asv") if key in table):

@@ -14,6 +14,7 @@ import math
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -40,6 +41,7 @@ from gradgauge.results.records import Result, decode, encode
 _RELATIVE = "relative_time"
 _TRACKED = ("time", _RELATIVE, "peak_memory", "state_memory", "error", "operations", "host_syncs")
 _TIMEOUT_SECONDS = 900
+_SHARED = Path("gradgauge-shared-results")
 _COUNTS = ("operations", "host_syncs")
 
 
@@ -124,9 +126,9 @@ def _combinations(workload: Workload, metric: str) -> list[tuple[str, str]]:
     return [pair for pair in wanted if pair[1] == "1" or metric in ("time", _RELATIVE)]
 
 
-def _shared_folder() -> str:
-    """asv calls this once for each commit, in a new folder that it removes afterwards."""
-    return str(Path.cwd())
+def _make_the_shared_folder() -> None:
+    """asv calls this once for each commit, in a new folder where it then runs the benchmarks."""
+    _SHARED.mkdir()
 
 
 def _shared_results(
@@ -179,10 +181,10 @@ def _benchmark(
 ) -> Callable[..., Any]:
     baseline = baseline_of(routine, workload) if metric == _RELATIVE else None
 
-    def track(
-        folder: str, variant: str, dtype: str, device: str, threads: str, *others: str
-    ) -> Any:
-        found = _shared_results(Path(folder), routine, workload, (dtype, device, threads), variant)
+    def track(variant: str, dtype: str, device: str, threads: str, *others: str) -> Any:
+        with tempfile.TemporaryDirectory() as own:  # Outside asv, nothing is shared.
+            folder = _SHARED.resolve() if _SHARED.is_dir() else Path(own)
+            found = _shared_results(folder, routine, workload, (dtype, device, threads), variant)
         result, against = found[variant], [found[name] for name in others if name in found]
         if result.status == "error" or result.blames_the_setup:
             raise RuntimeError(" at ".join(filter(None, (result.reason, result.location))))
@@ -225,6 +227,6 @@ def _benchmark(
         unit=METRICS[metric].unit,
         version=version,
         timeout=_TIMEOUT_SECONDS,
-        setup_cache=_shared_folder,
+        setup_cache=_make_the_shared_folder,
     )
     return track
