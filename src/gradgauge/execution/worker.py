@@ -150,6 +150,7 @@ class LocalWorker(Worker):
 
     def __exit__(self, *_: object) -> None:
         if self._has_fixtures and self._is_idle:  # They may hold more than files and processes.
+            self._stop = threading.Event()  # A pool that has all its results has set the other.
             with suppress(WorkerLost, UsageError, KeyboardInterrupt):
                 self.ask("close")
         processes.end_fork(self._process)
