@@ -75,8 +75,8 @@ def study(suite: Suite, folder: Path) -> None:
     for change in gate(f"sum(range({round(size)}))").changes:
         for regression in change.regressions():
             causes = change.causes.get(regression.metric, [])[:1]
-            first = "".join(describe_cause(cause, regression.metric) for cause in causes)
-            print(f"    {change.name}: {describe(regression)}. {first}")
+            cause = "".join(describe_cause(each, regression.metric) for each in causes)
+            print(f"    {change.name}: {describe(regression)}. {cause}")
 
 
 def main(words: list[str]) -> None:

@@ -198,14 +198,15 @@ class Change:
                 yield Regression("fallbacks", 0, len(new), ", ".join(new))
         for name, time in (("time", self.time), ("mean_time", self.mean_time)):
             if time is not None and time.verdict == "slower":
-                if self.tracked:
-                    before, now = (reading.value for reading in self.tracked)
-                    if min(before, now) > 0:  # The pairs know more than one run of a noisy value.
-                        now = (before := statistics.median(self.base_seconds)) * time.ratio
-                    yield Regression("tracked", before, now, self.tracked[1].unit)
-                else:
-                    yield Regression(name, 1.0, time.ratio)
+                yield self._risen_value(time) if self.tracked else Regression(name, 1.0, time.ratio)
                 break
+
+    def _risen_value(self, estimate: Estimate) -> Regression:
+        assert self.tracked is not None
+        before, now = (reading.value for reading in self.tracked)
+        if min(before, now) > 0:  # The pairs know more than one run of a noisy value.
+            now = (before := statistics.median(self.base_seconds)) * estimate.ratio
+        return Regression("tracked", before, now, self.tracked[1].unit)
 
     def _breakage(self) -> str:
         """Describe the failure that the head has and the base does not, if there is one."""

@@ -48,7 +48,8 @@ def explain(
                 jobs.setdefault(kind, []).append(index)
         for left in jobs.values():
             while left:  # A case that cannot be profiled gets no causes, and the others a new pair.
-                environments = (side.environment(wanted[left[0]][0].case) for side in (base, head))
+                case = wanted[left[0]][0].case
+                environments = base.environment(case), head.environment(case)
                 with suppress(SideLost), fresh_pair(*environments) as pair:
                     while left:
                         change, regression = wanted[index := left.pop(0)]
