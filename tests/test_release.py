@@ -52,6 +52,8 @@ def test_a_repository_from_its_init_works(gradgauge, release):
     entry = {"__file__": str(project / "benchmarks/asv_suite.py")}
     exec((project / "benchmarks/asv_suite.py").read_text(), entry)
     (track,) = (f for f in entry.values() if getattr(f, "benchmark_name", "").endswith("_error"))
+    torch.set_num_threads(2)
+    assert torch.ones(1 << 20).sum() == 1 << 20  # A fork would now wait for this sum's threads.
     assert 0 < track("ours", "float32", "cpu", "1") < 1e-6
 
 

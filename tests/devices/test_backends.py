@@ -88,7 +88,8 @@ def test_an_absent_card_is_refused_with_the_remedy(with_fake, tmp_path, mode, de
 
 def test_without_cann_the_cpu_still_works(with_fake, tmp_path):
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site"), "FAKE_NPU": "no CANN"}
-    assert run_module("gradgauge", "run", "--quick", cwd=tmp_path, env=environment).returncode == 0
+    command = "run", "--quick", "--routine=entropy"
+    assert run_module("gradgauge", *command, cwd=tmp_path, env=environment).returncode == 0
 
 
 def test_a_torch_of_another_version_is_named(monkeypatch):

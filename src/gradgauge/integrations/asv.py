@@ -166,7 +166,9 @@ def _shared_results(
     )
     if not (tried := together.with_suffix(".tried")).exists():
         tried.touch()
-        if sys.platform == "linux":  # Another subject's crash must not end this benchmark.
+        # Another subject's crash must not end this benchmark. Only asv's processes can be forked,
+        # since a fork of one that has computed on several threads waits for those forever.
+        if sys.platform == "linux" and _SHARED.is_dir():
             run_forks(lambda rank: measure(names, together), 1)
         else:
             measure(names, together)
