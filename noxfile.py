@@ -174,6 +174,17 @@ def audit(session: nox.Session) -> None:
 
 
 @nox.session
+@nox.parametrize("transformers", [">=4.46", "==4.45.2"], ids=["new", "old"])
+def diff(session: nox.Session, transformers: str) -> None:
+    """Measure `record` and `diff`. Words after -- choose among the studies."""
+    is_old = transformers.startswith("==")
+    install(session, "")
+    trainers = ["accelerate==1.0.1"] if is_old else ["accelerate", "lightning"]
+    session.install(f"transformers{transformers}", *trainers)
+    session.run("python", "-m", "studies.diff", *["trainers"] * is_old or session.posargs)
+
+
+@nox.session
 def faults(session: nox.Session) -> None:
     """Check that `verify` catches every planted fault. Words after -- choose among them."""
     install(session, "test")

@@ -28,6 +28,21 @@ def test_pytrees():
     assert harness.leaves(harness.map_tensors(torch.Tensor.item, tree)) == [1, None, 2]
 
 
+def test_what_a_recording_needs():
+    x, seen = torch.full((4,), 3.0, requires_grad=True), []
+    copy = harness.copy_on_write(x.detach()).add_(1)
+    assert (copy[0], x[0]) == (4, 3)
+    factors = map(harness.constant_factor, (8 * x.sum(), x.sum() * x.sum(), x.sum()))
+    assert list(factors) == [8, 1, 1]
+    x.grad = torch.ones(4)
+    with harness.observing_clipping(lambda *given: seen.extend(given)):
+        torch.nn.utils.clip_grad_norm_(x, 0.5)
+    assert (seen[0][0] is x, *seen[1:]) == (True, 0.5, 2)
+    usual = torch.rand(3, generator=torch.Generator().manual_seed(0))
+    harness.shift_initial_seed(-5)
+    assert (torch.initial_seed(), torch.rand(3).tolist()) == (2**64 - 5, usual.tolist())
+
+
 def test_allocations():
     with profile(use_kineto=True, profile_memory=True) as session:
         torch.empty(25)

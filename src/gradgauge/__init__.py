@@ -1,7 +1,8 @@
 """Speed, memory and numerical accuracy of PyTorch optimizers and gradient routines.
 
 Start with `function_routine` or `optimizer_routine`, and pass the result to `assert_accurate` or
-`measure`. `audit` checks a whole training step, and `load` reads stored results.
+`measure`. `record` and `diff` compare two training runs, `audit` checks each operation of one, and
+`load` reads stored results.
 """
 
 from importlib import import_module
@@ -13,11 +14,11 @@ if TYPE_CHECKING:
     from gradgauge._exports import *  # noqa: F403
 
 __all__ = [  # noqa: F405
-    "Audit", "Bound", "Call", "Check", "Evaluation", "FunctionRoutine", "HardInputs", "Inputs",
-    "Limit", "OptimizerRoutine", "Probe", "SamplerRoutine", "Scenario", "Unavailable",
-    "UsageError", "Variant", "Workload", "assert_accurate", "audit", "cached", "function_routine",
-    "grade", "hard_histories", "invariants", "load", "measure", "models",
-    "optimizer_routine", "regimes", "stepwise",
+    "Audit", "Bound", "Call", "Check", "Diff", "Evaluation", "FunctionRoutine", "HardInputs",
+    "Health", "Inputs", "Limit", "OptimizerRoutine", "Parting", "Probe", "Recording",
+    "SamplerRoutine", "Scenario", "Unavailable", "UsageError", "Variant", "Workload",
+    "assert_accurate", "audit", "cached", "diff", "function_routine", "grade", "hard_histories",
+    "invariants", "load", "measure", "models", "optimizer_routine", "record", "regimes", "stepwise",
 ]  # fmt: skip
 
 

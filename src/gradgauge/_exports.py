@@ -1,11 +1,14 @@
 """Where the names that `gradgauge` exports are defined."""
 
-from gradgauge.api import Audit as Audit
-from gradgauge.api import assert_accurate as assert_accurate
-from gradgauge.api import audit as audit
-from gradgauge.api import function_routine as function_routine
-from gradgauge.api import measure as measure
-from gradgauge.api import optimizer_routine as optimizer_routine
+from gradgauge.api.routines import assert_accurate as assert_accurate
+from gradgauge.api.routines import function_routine as function_routine
+from gradgauge.api.routines import measure as measure
+from gradgauge.api.routines import optimizer_routine as optimizer_routine
+from gradgauge.api.training import Audit as Audit
+from gradgauge.api.training import Recording as Recording
+from gradgauge.api.training import audit as audit
+from gradgauge.api.training import diff as diff
+from gradgauge.api.training import record as record
 from gradgauge.core.call import Call as Call
 from gradgauge.core.call import Inputs as Inputs
 from gradgauge.core.errors import Unavailable as Unavailable
@@ -29,4 +32,7 @@ from gradgauge.numerics.bounds import Bound as Bound
 from gradgauge.numerics.checks import Check as Check
 from gradgauge.numerics.checks import Limit as Limit
 from gradgauge.numerics.comparison import grade as grade
+from gradgauge.results.diffs import Diff as Diff
+from gradgauge.results.diffs import Parting as Parting
+from gradgauge.results.health import Health as Health
 from gradgauge.results.loading import load as load

@@ -10,13 +10,20 @@ from typer import Argument, Option
 from gradgauge.cli.options import (
     Budget,
     Cards,
+    Known,
     Out,
     Pytest,
     Quick,
     Ray,
     Resume,
+    SaveInputs,
+    ScriptArguments,
+    ScriptPath,
     Selection,
     Shard,
+    StandIn,
+    Steps,
+    Stop,
     Timeout,
     with_selection,
 )
@@ -132,40 +139,44 @@ def verify(
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def audit(
-    script: Annotated[Path, Argument(help="A Python script that trains, unchanged.")],
-    arguments: Annotated[
-        list[str] | None, Argument(metavar="[ARGS]...", help="The script's own arguments.")
-    ] = None,
-    steps: Annotated[
-        str, Option(metavar="N", help="Watch the first N optimizer steps, or a range like 100-102.")
-    ] = "3",
+    script: ScriptPath,
+    arguments: ScriptArguments = None,
+    steps: Steps = "3",
     out: Out = Path("reports/audit"),
-    known: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME",
-            help="A Function or operation that is inexact on purpose, and does not fail the "
-            "audit. Repeatable.",
-        ),
-    ] = None,
-    save_inputs: Annotated[
-        list[str] | None,
-        Option(
-            metavar="MODULE",
-            help="Save the real inputs of the module with this path, or of the 'optimizer', for "
-            "--inputs. Repeatable.",
-        ),
-    ] = None,
-    stop: Annotated[
-        bool, Option("--stop", help="End the script after the last watched step.")
-    ] = False,
-    device: Annotated[
-        str | None,
-        Option(metavar="npu-standin", help="Give the script the stand-in as its device 'npu'."),
-    ] = None,
+    known: Known = None,
+    save_inputs: SaveInputs = None,
+    stop: Stop = False,
+    device: StandIn = None,
 ) -> None:
     """Replay every operation of a script's training steps in float64, and name the wrong one."""
     _work("audit", workers=False).audit(**locals())
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def record(
+    script: ScriptPath,
+    arguments: ScriptArguments = None,
+    steps: Steps = "3",
+    out: Annotated[
+        Path, Option(help="The folder for the recording. An earlier one in it is replaced.")
+    ] = Path("reports/recording"),
+    known: Known = None,
+    save_inputs: SaveInputs = None,
+    stop: Stop = False,
+    device: StandIn = None,
+) -> None:
+    """Record a script's training steps beside a float64 twin, for diff."""
+    _work("recording", workers=False).record(**locals())
+
+
+@app.command()
+def diff(
+    a: Annotated[Path, Argument(help="The folder of a recording, usually of the trusted run.")],
+    b: Annotated[Path, Argument(help="That of the run to compare with it.")],
+    out: Out = Path("reports/diff"),
+) -> None:
+    """Name the first place where two recorded runs part. If they do, exit 1."""
+    _work("recording", workers=False).diff(**locals())
 
 
 @app.command()

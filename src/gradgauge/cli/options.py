@@ -7,7 +7,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 Names = list[str] | None
 Quick = Annotated[
@@ -51,6 +51,34 @@ Budget = Annotated[
         help="When to stop timing the unclear cases, unless they look slower. The default runs "
         "from 40 for one case to 270 for many. With 0, time gets no verdict.",
     ),
+]
+ScriptPath = Annotated[Path, Argument(help="A Python script that trains, unchanged.")]
+ScriptArguments = Annotated[
+    Names, Argument(metavar="[ARGS]...", help="The script's own arguments.")
+]
+Steps = Annotated[
+    str, Option(metavar="N", help="Watch the first N optimizer steps, or a range like 100-102.")
+]
+Known = Annotated[
+    Names,
+    Option(
+        metavar="NAME",
+        help="A Function or operation that is inexact on purpose, and whose error is accepted. "
+        "Repeatable.",
+    ),
+]
+SaveInputs = Annotated[
+    Names,
+    Option(
+        metavar="MODULE",
+        help="Save the real inputs of the module with this path, or of the 'optimizer', for "
+        "--inputs. Repeatable.",
+    ),
+]
+Stop = Annotated[bool, Option("--stop", help="End the script after the last watched step.")]
+StandIn = Annotated[
+    str | None,
+    Option(metavar="npu-standin", help="Give the script the stand-in as its device 'npu'."),
 ]
 
 

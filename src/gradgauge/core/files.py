@@ -71,11 +71,15 @@ def decoding(path: Path, document: Any, kind: str, newest_version: int) -> Itera
         raise UsageError(f"{path} is damaged: {describe(error)}") from None
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """Write a file so that, whenever the process ends, it holds its old text or all of the new."""
+def write_atomically(path: Path, text: str, mode: int = 0o666) -> None:
+    """Write a file so that, whenever the process ends, it holds its old text or all of the new.
+
+    `mode` has the permissions of a new file.
+    """
     unfinished = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        unfinished.touch(mode)
         unfinished.write_text(text, encoding="utf-8", errors="replace", newline="")
         if path.exists():
             shutil.copymode(path, unfinished)

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 # Optimizers import this on first use, which takes over a second.
 SLOW_IMPORT = "torch._dynamo"
+copy_on_write = torch._lazy_clone
 negate_all = torch._foreach_neg_
 operation_names = torch._C._dispatch_get_all_op_names
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -166,6 +167,48 @@ def intercepting_backward(intercept: Callable[..., Any]) -> Iterator[None]:
         yield
     finally:
         autograd._engine_run_backward = original
+
+
+@contextmanager
+def observing_clipping(observe: Callable[[list[Tensor], float, Tensor], None]) -> Iterator[None]:
+    """Call `observe(parameters, max_norm, total_norm)` whenever `clip_grad_norm_` clips."""
+    module: Any = torch.nn.utils.clip_grad
+    original = module._clip_grads_with_norm_
+
+    def clip(parameters: Any, max_norm: float, total_norm: Tensor, *args: Any) -> Any:
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        observe(parameters, max_norm, total_norm)
+        return original(parameters, max_norm, total_norm, *args)
+
+    module._clip_grads_with_norm_ = clip
+    try:
+        yield
+    finally:
+        module._clip_grads_with_norm_ = original
+
+
+def constant_factor(x: Tensor) -> float:
+    """Return c if the last thing done to a scalar was to multiply it by a constant c, or else 1."""
+    node: Any = x.grad_fn
+    if node is None or node.name() != "MulBackward0":
+        return 1.0
+    saved = [each for each in (node._saved_self, node._saved_other) if each is not None]
+    return float(saved[0]) if len(saved) == 1 else 1.0
+
+
+def shift_initial_seed(by: int) -> None:
+    """Change the CPU generator's note of its seed, which is in its state but affects no draw."""
+    state = torch.get_rng_state()
+    seed = ((torch.initial_seed() + by) % 2**64).to_bytes(8, sys.byteorder)
+    state[:8] = state.new_tensor(list(seed))
+    torch.set_rng_state(state)
+
+
+def unboxed(value: Any) -> Any:
+    """Return the process group or the pending work that a collective operation has as an object."""
+    name = str(value._type()).rpartition(".")[2] if isinstance(value, torch.ScriptObject) else ""
+    known = name in ("ProcessGroup", "Work")
+    return getattr(torch.distributed, name).unbox(value) if known else value
 
 
 def operator_behind(function: Any, args: Any) -> tuple[Any, Any, dict[str, Any]] | None:

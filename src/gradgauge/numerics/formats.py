@@ -62,3 +62,10 @@ def underflow(dtype: torch.dtype) -> float:
 
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+# By name, since a card's reduced forms of float32 are no dtypes.
+UNIT_ROUNDOFFS = {
+    name_of(dtype): unit_roundoff(dtype)
+    for dtype in (torch.float64, torch.float32, *HALF_DTYPES, *FLOAT8_DTYPES)
+} | {"TF32": 2.0**-11, "HF32": 2.0**-11}

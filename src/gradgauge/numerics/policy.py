@@ -118,6 +118,15 @@ UNMEASURED_CHANGE = 1e-4
 # their errors apart. Those errors come from other runs, so they count this many times.
 TIMES_THE_KNOWN_ERROR = 2
 
+# Two training runs
+
+# A gradient of the float64 twin that is below this share of the model's largest is only rounding.
+# That is some ten thousand roundings of float64, and far below one of float32.
+ZERO_IN_FLOAT64 = 1e-12
+# One difference is nothing beside another if it is this many times smaller. Twins that agree so far
+# within float32's rounding are exact, and a difference that has shrunk so far has gone.
+NEGLIGIBLE = 1000
+
 # Declared bounds
 
 # A variant may have this many times the error of the variant that a routine names in `bound_from`.

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from gradgauge.core.files import writing_privately
 from gradgauge.core.torch_internals import leaves, map_tensors, without_modes
 from gradgauge.training.secrets import without_secrets
+from gradgauge.training.sites import weights_of
 
 FOLDER, OPTIMIZER = "inputs", "optimizer"
 
@@ -35,8 +36,7 @@ class Capturer:
         self._save(path, {name: x for name, x in given.items() if all(map(_is_data, leaves(x)))})
 
     def of_optimizer(self, optimizer: Any) -> None:
-        parameters = (p for group in optimizer.param_groups for p in group["params"])
-        weights = [p for p in parameters if p.grad is not None]
+        weights = [p for p in weights_of(optimizer) if p.grad is not None]
         if weights and OPTIMIZER not in self._saved and self._is_wanted(OPTIMIZER):
             self._save(OPTIMIZER, {"weights": weights, "grads": [p.grad for p in weights]})
 
@@ -46,8 +46,9 @@ class Capturer:
             for name, path in self._saved.items()
         ]
 
-    def unmatched(self) -> list[str]:
-        return [pattern for pattern in self._patterns if pattern not in self._matched]
+    def problems(self) -> list[str]:
+        unmatched = (pattern for pattern in self._patterns if pattern not in self._matched)
+        return [f"no module that ran is named {name!r}" for name in unmatched]
 
     def _is_wanted(self, path: str) -> bool:
         found = {p for p in self._patterns if fnmatchcase(path, p) or fnmatchcase(path, f"*.{p}")}

@@ -1,6 +1,5 @@
 """The results of a running audit. Calls that are alike share a result, which is the worst one."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +25,7 @@ from gradgauge.results.records import Result
 from gradgauge.subjects.operator.finiteness import FAULTS
 from gradgauge.training.secrets import without_secrets
 from gradgauge.training.sites import Site
+from gradgauge.training.watcher import Watch
 
 Answer = TypeVar("Answer")
 # In each step, calls of one operation at one shape are replayed up to this many elements.
@@ -64,27 +64,17 @@ class Entry:
         return result
 
 
-class Ledger:
+class Ledger(Watch):
     def __init__(self, known_failures: Sequence[KnownFailure]) -> None:
-        self.step, self.position, self.watching = 1, 0, False
-        self.counts = Counter[str]()
+        super().__init__()
+        self.position, self.counts = 0, Counter[str]()
         self.fallbacks: dict[str, set[str]] = {}
-        self.problems: list[str] = []
-        self._known, self._process = known_failures, os.getpid()
+        self._known = known_failures
         self._spent, self._worst = Counter[Hashable](), dict[Hashable, Result]()
         self._failing: dict[Hashable, Sequence[RecordedCall]] = {}
         self._scripts: set[str] = set()
         # Dispatch modes, autocast and autograd's hooks belong to a thread, so this one has none.
         self._thread = ThreadPoolExecutor(1, "gradgauge")
-
-    @property
-    def active(self) -> bool:
-        return self.watching and not self.forked
-
-    @property
-    def forked(self) -> bool:
-        """A fork, such as a data loader's worker, inherits the audit but takes no part in it."""
-        return os.getpid() != self._process
 
     def aside(self, work: Callable[[], Answer]) -> Answer:
         return self._thread.submit(work).result()

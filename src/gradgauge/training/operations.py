@@ -1,9 +1,7 @@
 """Recording each of torch's operations as it runs, with its real inputs and results."""
 
-import re
 import threading
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -13,25 +11,27 @@ import torch
 from torch import Tensor
 
 from gradgauge.core.call import Call
-from gradgauge.core.errors import UsageError, command_failure
+from gradgauge.core.errors import command_failure
 from gradgauge.core.snapshots import is_plain, snapshot
 from gradgauge.core.torch_internals import TorchDispatchMode, leaves, running_node
-from gradgauge.devices import Device, name_of, open_device
+from gradgauge.devices import name_of
 from gradgauge.reproducing.recorded import RecordedCall, dtype_of
 from gradgauge.subjects.operator import finiteness, replay
 from gradgauge.subjects.operator.operation import INHERITED
+from gradgauge.training.dispatching import (
+    ALLOCATES,
+    LOSS,
+    Devices,
+    has_no_values,
+    is_passive,
+    wraps_tensors,
+)
 from gradgauge.training.ledger import Entry, Ledger
 from gradgauge.training.non_finite import UNSEEN, NonFinite
 from gradgauge.training.parts import Part, in_brief, split
 from gradgauge.training.sites import ACCUMULATING, Site, Sites, storages
 from gradgauge.training.state import TrainingState
 
-_ALLOCATES = re.compile(r"aten\.(new_)?empty")
-_COMPUTES_NOTHING = re.compile(
-    r"profiler\.|prim\.|aten\.(_unsafe_view|unsafe_split|_efficientzerotensor|record_stream|"
-    r"_local_scalar_dense|_assert|_linalg_check_errors|is_|sym_|equal|_pin_memory|set_|resize_)"
-)
-_LOSS = re.compile(r"aten\.(?!_ctc).*(_loss|cross_entropy)")  # CTC's infinity may yet be zeroed.
 _NOT_PLAIN = "it takes or gives a sparse, quantised or other special tensor"
 
 
@@ -42,9 +42,9 @@ class Operations(TorchDispatchMode):
         self, ledger: Ledger, sites: Sites, first: int, report: Callable[[Site], None]
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.stepping, self.non_finite = False, NonFinite(ledger)
+        self.non_finite = NonFinite(ledger)
         self.state = TrainingState(sites, self.non_finite, first)
-        self.devices: dict[str, Device | None] = {}
+        self.devices = Devices()
         self._ledger, self._sites, self._report = ledger, sites, report
         self._lock = threading.RLock()  # Each card's backward pass has a thread of its own.
         self._blank, self._seen = WeakSet[Any](), set[Hashable]()
@@ -57,18 +57,18 @@ class Operations(TorchDispatchMode):
 
         if not self._ledger.active:
             return run()
-        if any(hasattr(each, "__tensor_flatten__") for each in types):
-            return NotImplemented  # A DTensor's operations on its plain parts come back here.
-        site = self._sites.here(stepping=self.stepping)
+        if wraps_tensors(types):
+            return NotImplemented
+        site = self._sites.here(stepping=self._ledger.stepping)
         if not hasattr(func, "overloadpacket"):
             case = RecordedCall(f"higher_order.{func.__name__}", "", "operation", "cpu", "", Call())
             self._ledger.add(self._ledger.unchecked(case, site, "it runs a graph of its own"))
             return run()
-        if _is_passive(func):
+        if is_passive(func):
             return self._pass_on(func, args, run())
         call = replay.call_of(func, args, kwargs)
         tensors = call.tensors()
-        if any(map(_has_no_values, tensors.values())):
+        if any(map(has_no_values, tensors.values())):
             return run()
         with self._lock:
             parts = [self._prepare(func, part, index) for index, part in split(func, call)]
@@ -87,7 +87,7 @@ class Operations(TorchDispatchMode):
         return value
 
     def _pass_on(self, func: Any, args: Any, value: Any) -> Any:
-        if _ALLOCATES.match(str(func)):
+        if ALLOCATES.match(str(func)):
             self._blank.update(storages([value]))
         elif (node := running_node()) is not None and node.name() == ACCUMULATING:
             self.non_finite.reached(self.non_finite.maker(args[:1]))
@@ -111,7 +111,7 @@ class Operations(TorchDispatchMode):
         return Part(call, index, False, {path: tensors[path].detach().clone() for path in written})
 
     def _run(self, func: Any, run: Callable[[], Any], place: torch.device) -> Any:
-        device = self._device(place)
+        device = self.devices.at(place)
         if device is None or not device.finds_fallbacks or (func, place) in self._seen:
             return run()
         self._seen.add((func, place))
@@ -121,19 +121,12 @@ class Operations(TorchDispatchMode):
             self._ledger.fallbacks.setdefault(str(func.overloadpacket), set()).update(found)
         return value
 
-    def _device(self, place: torch.device) -> Device | None:
-        if (name := name_of(place)) not in self.devices:
-            self.devices[name] = None
-            with suppress(UsageError):  # Operations on a kind that is unknown here are checked too.
-                self.devices[name] = open_device(name)
-        return self.devices[name]
-
     def _inspect(
         self, func: Any, part: Part, value: Any, site: Site, whole: Callable[[], Call] | None
     ) -> None:
         ledger, tracker, inputs = self._ledger, self.non_finite, part.live.tensors()
         results = replay.results_of(func, part.live, part.share_of(value))
-        if all(not x.numel() or _has_no_values(x) for x in results.values()):
+        if all(not x.numel() or has_no_values(x) for x in results.values()):
             return
         read = storages(finiteness.read_inputs(func, part.live))
         if "copy" in func.__name__ and read and all(each in self._blank for each in read):
@@ -186,7 +179,7 @@ class Operations(TorchDispatchMode):
             # A script may skip the backward pass of such a loss, and an evaluation has none.
             value = next(iter(results.values()))
             trained = torch.is_grad_enabled() and any(x.requires_grad for x in inputs.values())
-            is_a_loss = _LOSS.match(case.routine) or (trained and worst == finiteness.NOT_A_NUMBER)
+            is_a_loss = LOSS.match(case.routine) or (trained and worst == finiteness.NOT_A_NUMBER)
             if (
                 is_a_loss
                 and site.phase == "forward"
@@ -215,36 +208,13 @@ class Operations(TorchDispatchMode):
         tensors = call.tensors()
         places = (x.device for x in (*tensors.values(), *results.values()) if not x.is_cpu)
         place, dtype = next(places, torch.device("cpu")), dtype_of(call, results)
-        device, kind = self._device(place), _kind_of_product(func)
         return RecordedCall(
             str(func.overloadpacket), str(func), "operation", name_of(place), dtype, call,
             [path for path, x in tensors.items() if x.device != place],
-            device.reduced_precision(kind) if device and kind and dtype == "float32" else "",
+            self.devices.reduced_precision(func, place) * (dtype == "float32"),
             find=lambda: func,
         )  # fmt: skip
 
     def _evaluate(self, case: RecordedCall, site: Site, results: dict[str, Tensor]) -> Entry:
         observed = {name: x.detach().cpu().resolve_conj() for name, x in results.items()}
         return self._ledger.evaluate(case, site, observed)
-
-
-def _has_no_values(x: Tensor) -> bool:
-    return x.is_meta or hasattr(x, "fake_mode")
-
-
-@cache
-def _is_passive(func: Any) -> bool:
-    return bool(
-        func.is_view
-        or torch.Tag.inplace_view in func.tags
-        or _ALLOCATES.match(str(func))
-        or _COMPUTES_NOTHING.match(str(func))
-    )
-
-
-@cache
-def _kind_of_product(func: Any) -> str:
-    name = func.overloadpacket.__name__
-    if re.search("conv|rnn", name):
-        return "conv"
-    return "matmul" if re.search("mm|matmul|linear$|attention", name) else ""

@@ -1,6 +1,6 @@
-"""The process of an audited script. It is run by its path, and takes its job as JSON.
+"""The process of a watched script. It is run by its path, and takes its job as JSON.
 
-The audit begins when the script imports torch. Until then nothing else is imported, so that the
+The watch begins when the script imports torch. Until then nothing else is imported, so that the
 script's own environment variables and its back ends load as they always do.
 """
 
@@ -19,7 +19,7 @@ class _Stop(BaseException):
     """No Exception, so that the script does not catch it."""
 
 
-class _AuditOnImport:
+class _WatchOnImport:
     def __init__(self, job: dict[str, Any], stack: ExitStack) -> None:
         self._job, self._stack = job, stack
         self.over, self.variables = False, dict[str, Any]()
@@ -40,11 +40,13 @@ class _AuditOnImport:
         sys.meta_path.remove(self)
         from gradgauge.devices import open_device
         from gradgauge.training.auditor import Auditor
+        from gradgauge.training.recording.recorder import Recorder
         from gradgauge.training.settings import Settings
 
         if name := self._job["device"]:
             self._stack.enter_context(open_device(name).in_use(deterministic=False))
-        self._stack.enter_context(Auditor(Settings(**self._job["settings"]), self._deliver))
+        watcher = Auditor if self._job["watcher"] == Auditor.noun else Recorder
+        self._stack.enter_context(watcher(Settings(**self._job["settings"]), self._deliver))
 
     def _deliver(self, run: Any) -> None:
         from gradgauge.core.files import write_atomically
@@ -59,7 +61,7 @@ def main() -> None:
     sys.argv = list(job["command"])
     sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
     stack = ExitStack()
-    sys.meta_path.insert(0, hook := _AuditOnImport(job, stack))
+    sys.meta_path.insert(0, hook := _WatchOnImport(job, stack))
     try:
         # A kernel that the script has registered lasts only as long as its variables do.
         hook.variables = runpy.run_path(sys.argv[0], run_name="__main__")
@@ -74,7 +76,7 @@ def main() -> None:
     finally:
         hook.over = True
         if os.getpid() == process:
-            stack.close()
+            stack.__exit__(*sys.exc_info())
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
-"""What to audit, as plain data."""
+"""What to watch, as plain data."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from gradgauge.core.errors import UsageError
 
@@ -29,6 +31,12 @@ def step_range(steps: int | str | range) -> tuple[int, int]:
             f"1; got {steps!r}"
         )
     return first, last
+
+
+def of_this_rank(out: Path) -> Path:
+    """Return the folder of this process. Each rank of a distributed job has its own."""
+    several = int(os.environ.get("WORLD_SIZE") or 1) > 1
+    return out / f"rank{os.environ.get('RANK')}" if several else out
 
 
 def names(given: str | Sequence[str] | None) -> list[str]:

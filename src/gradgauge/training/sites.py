@@ -1,8 +1,10 @@
 """Where in the program a call is made: its phase, its module and its source line."""
 
+import re
 import sys
 import sysconfig
 import threading
+from collections import Counter
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
@@ -18,6 +20,8 @@ from gradgauge.core.torch_internals import node_number, running_node
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib"))
 _MACHINERY = {"torch", "gradgauge", "torch_npu", *sys.stdlib_module_names}
 ACCUMULATING = "torch::autograd::AccumulateGrad"
+# The attributes in which DDP, torch.compile, FSDP, checkpointing and Lightning hold a module.
+_WRAPPED = re.compile(r"(?:^|\.)(?:module|_orig_mod|_\w+_wrapped_module|_forward_module)(?=\.|$)")
 
 
 class Site(NamedTuple):
@@ -26,6 +30,11 @@ class Site(NamedTuple):
     location: str  # The innermost line of the user's own code.
     library_location: str  # A line further in, if an installed library made the call.
 
+    @property
+    def line(self) -> str:
+        lines = filter(None, (self.library_location, self.location))
+        return ", called from ".join(lines)
+
 
 class Sites:
     def __init__(self) -> None:
@@ -33,25 +42,31 @@ class Sites:
         self._names = WeakKeyDictionary[nn.Module, str]()
         self._owners = WeakKeyDictionary[Any, str]()  # The parameter that each storage belongs to.
         self._stack, self._makers = threading.local(), dict[int, Site]()
+        self._roots = Counter[str]()
+
+    @property
+    def paths(self) -> list[str]:
+        """The modules that this thread is in, from the outermost."""
+        paths: list[str] = vars(self._stack).setdefault("paths", [])
+        return paths
 
     def enter(self, module: nn.Module) -> str:
-        """Gives its path, which starts with the class of the outermost module."""
-        paths = vars(self._stack).setdefault("paths", [])
+        """Return its path, which starts with the class of the outermost module."""
         if module not in self._names:
-            root = ".".join([*paths[-1:], type(module).__name__])
-            self._names |= {each: path for path, each in module.named_modules(prefix=root)}
-            for path, parameter in module.named_parameters(root):
-                self.own([parameter], path)
-        paths.append(self._names[module])
+            root = ".".join([*self.paths[-1:], type(module).__name__])
+            # A loss without weights is often made anew for each call, and keeps its name.
+            if next(module.parameters(), None) is not None:
+                self._roots[root] += 1
+                root += f"#{self._roots[root]}" * (self._roots[root] > 1)
+            self._names |= {each: joined(root, path) for path, each in module.named_modules()}
+            for path, parameter in module.named_parameters():
+                self.own([parameter], joined(root, path))
+        self.paths.append(self._names[module])
         return self._names[module]
-
-    def leave(self) -> None:
-        if paths := vars(self._stack).get("paths"):
-            paths.pop()
 
     def note_state(self, optimizer: Any) -> None:
         """A parameter's gradient and state go by its name."""
-        for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+        for parameter in weights_of(optimizer):
             state = optimizer.state.get(parameter, {})
             own = [parameter.grad, *(state.values() if isinstance(state, dict) else ())]
             self.own(own, self.owner([parameter]))
@@ -63,8 +78,7 @@ class Sites:
     def here(self, *, stepping: bool) -> Site:
         """A backward call is placed where the forward call that it belongs to was made."""
         node: Any = running_node()
-        paths = vars(self._stack).get("paths")
-        lines = self._lines(sys._getframe(1))
+        paths, lines = self.paths, self._lines(sys._getframe(1))
         if node is None:
             phase = "optimizer" if stepping and not paths else "forward"
             site = Site(phase, paths[-1] if paths else "", *lines)
@@ -102,6 +116,22 @@ class Sites:
                 library = library or line
             frame = frame.f_back
         return "", library
+
+
+def is_a_wrapper(module: nn.Module) -> bool:
+    """Tell whether it only holds the user's module, and has no place in that module's path."""
+    return any(_WRAPPED.fullmatch(name) for name, _ in module.named_children()) and (
+        len(list(module.children())) == 1 and next(module.parameters(False), None) is None
+    )
+
+
+def joined(root: str, path: str) -> str:
+    """Return a module's or a parameter's whole path, without the wrappers in it."""
+    return ".".join(filter(None, (root, _WRAPPED.sub("", path).lstrip("."))))
+
+
+def weights_of(optimizer: Any) -> list[Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
 
 
 def storages(values: Iterable[Any]) -> list[Any]:

@@ -27,6 +27,7 @@ from gradgauge.reports.dashboard.folder import SiteFolder
 from gradgauge.reports.dashboard.history import histories
 from gradgauge.reports.dashboard.revisions import at_latest, in_order, without_noisy_repeats
 from gradgauge.reports.dashboard.snapshot_charts import worded_error
+from gradgauge.reports.pages import templates
 from gradgauge.reports.style import chart_style, colours
 from gradgauge.results.store import Run
 from gradgauge.results.tables import Tables
@@ -155,13 +156,7 @@ def _file(pages: list[Page], shared: dict[str, Any]) -> str:
 
 @cache
 def _templates() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("gradgauge.reports"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    environment = templates()
     environment.globals.update(
         audit=audit, charts=charts, device_comparison=device_comparison, figures=figures,
         findings=findings, library=library, ratios=ratios, scales=scales, summary=summary,

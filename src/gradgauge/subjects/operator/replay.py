@@ -16,7 +16,8 @@ from gradgauge.subjects.operator.sandbox import NotReplayable, Sandbox, communic
 
 AFTER = " after the call"
 Results = dict[str, Tensor]  # What it returns and what it overwrites, by the names of their checks.
-_SWITCHES = ("half_to_float", "pin_memory")
+# These name a dtype or a device that a replay does not have.
+SWITCHES = ("half_to_float", "pin_memory")
 _RANDOM = "it draws random numbers"
 
 
@@ -81,14 +82,20 @@ def comparable(operation: Any, results: Results) -> Results:
     }
 
 
+def draws(operation: Any, call: Call) -> bool:
+    """Tell whether the call draws random numbers."""
+    if torch.Tag.nondeterministic_seeded not in operation.tags:
+        return False
+    # Attention and recurrent layers have the tag even without dropout.
+    given = _defaults(operation) | call.inputs
+    return not any(given[name] == 0 for name in ("dropout_p", "dropout", "train") if name in given)
+
+
 def why_not_replayable(operation: Any, call: Call) -> str:
     if communicates(operation):
         return "it communicates with other processes"
-    if torch.Tag.nondeterministic_seeded in operation.tags:
-        # Attention and recurrent layers have the tag even without dropout.
-        given = _defaults(operation) | call.inputs
-        switches = [given[name] for name in ("dropout_p", "dropout", "train") if name in given]
-        return "" if any(switch == 0 for switch in switches) else _RANDOM
+    if draws(operation, call):
+        return _RANDOM
     if operation.overloadpacket in (torch.ops.aten.nextafter, torch.ops.aten.nextafter_):
         return "its answer depends on the dtype"
     return ""
@@ -116,9 +123,8 @@ def in_float64(operation: Any, call: Call, rounding: Rounding | None = None) -> 
 
     With `rounding`, the operator has the errors of one operation, whatever code is behind it.
     """
-    # These switches name a dtype or a device that the replay does not have.
-    inputs = {n: False if n in _SWITCHES and x else x for n, x in call.inputs.items()}
-    call, run = call.replacing(inputs), partial(_run_on_cpu, operation)
+    inputs = {n: False if n in SWITCHES and x else x for n, x in call.inputs.items()}
+    call, run = call.replacing(inputs), partial(run_on_cpu, operation)
     args, kwargs = tuple(call.args.values()), dict(call.kwargs)
     if rounding is None:
         value = run(args, kwargs)
@@ -127,7 +133,8 @@ def in_float64(operation: Any, call: Call, rounding: Rounding | None = None) -> 
     return comparable(operation, results_of(operation, call, value))
 
 
-def _run_on_cpu(operation: Any, args: Any, kwargs: Any) -> Any:
+def run_on_cpu(operation: Any, args: Any, kwargs: Any) -> Any:
+    """Return the value of a call in double precision. It can change only its own arguments."""
     inputs, code = (args, kwargs), operation
     typed = any(isinstance(x, Tensor) and x.is_floating_point() for x in leaves(inputs))
     # The default dtype is shared with the script's other threads, so it changes only if it must.

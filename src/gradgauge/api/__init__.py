@@ -1,0 +1,1 @@
+"""The Python interface. It runs in the calling process, so a crash is not contained."""

@@ -1,0 +1,1 @@
+"""Comparing two recordings, and naming the first place where the runs part."""

@@ -1,0 +1,1 @@
+"""Recording a training run beside its float64 twin."""

@@ -1,0 +1,1 @@
+"""Comparing training runs: pairs that are the same, and pairs that are not."""
