@@ -236,3 +236,17 @@ def test_modes_transforms_and_a_hooked_calls_keywords():
     ):
         torch.nn.Identity()(input=3)
     assert seen == [{"input": 3}]
+
+
+def test_what_the_audit_of_compiled_code_needs():
+    seen = []
+
+    def intercept(graph, compile_it):
+        seen.append(graph)
+        return compile_it(graph)
+
+    with harness.intercepting_compilation(intercept):
+        assert torch.compile(lambda x: x + 1, backend="eager")(torch.ones(())) == 2
+    assert len(seen) == 1
+    with torch.overrides.BaseTorchFunctionMode() as mode:
+        assert harness.function_modes()[-1] is mode

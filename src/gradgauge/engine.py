@@ -36,10 +36,12 @@ from gradgauge.subjects.function.copies import CopiesDriver
 from gradgauge.subjects.function.driver import FunctionDriver
 from gradgauge.subjects.operator.declaring import (
     DerivativeRoutine,
+    FusedRoutine,
     OperationRoutine,
     RecordedRoutine,
 )
 from gradgauge.subjects.operator.derivative import DerivativeDriver
+from gradgauge.subjects.operator.fused import FusedDriver
 from gradgauge.subjects.operator.operation import OperationDriver
 from gradgauge.subjects.optimizer.conformance import ConformanceDriver
 from gradgauge.subjects.optimizer.driver import OptimizerDriver
@@ -120,6 +122,8 @@ def open_driver(routine: Routine, setting: Setting, seed: int = 0) -> Driver[Rou
         return BenchmarkDriver(routine, setting, seed)
     if isinstance(routine, OperationRoutine):
         return OperationDriver(routine, setting, seed)
+    if isinstance(routine, FusedRoutine):
+        return FusedDriver(routine, setting, seed)
     if isinstance(routine, DerivativeRoutine):
         return DerivativeDriver(routine, setting, seed)
     assert isinstance(routine, SamplerRoutine)

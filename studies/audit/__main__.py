@@ -1,10 +1,14 @@
-"""Words choose among `clean`, `faults` and `operators`. Any others choose within that study."""
+"""Words choose among `clean`, `watch`, `faults` and `operators`. Any others choose within that study."""
 
+import io
 import json
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import redirect_stdout
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import gradgauge
@@ -15,7 +19,7 @@ _STAND_IN = (
     "import runpy, sys; from gradgauge.devices import open_device; open_device('npu-standin'); "
     "sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
 )
-_MOST_TIME, _MOST_MEMORY = 20, 3
+_MOST_TIME, _MOST_MEMORY, _MOST_TO_WATCH = 20, 3, 1.1
 
 
 def _run(*command: str) -> tuple[int, dict[str, Any]]:
@@ -42,7 +46,7 @@ def clean(words: list[str]) -> bool:
         if set(words) <= {model, mode}:
             _, plain = _run(*["-c", _STAND_IN] * (mode == "standin"), _SCRIPT, model, mode)
             status, audited, table = _audit(model, mode)
-            time, memory = (audited[key] / plain[key] for key in ("seconds", "memory"))
+            slower, memory = (audited[key] / plain[key] for key in ("seconds", "memory"))
             same, cases = (
                 audited["digest"] == plain["digest"],
                 table.drop_duplicates(["routine", "workload", "dtype", "device"]),
@@ -50,12 +54,44 @@ def clean(words: list[str]) -> bool:
             calls = cases.groupby("status").calls.sum().to_dict()
             print(
                 f"{model} {mode}: exit {status}, {calls}, same bits: {same},",
-                f"{time:.1f}x the time of {plain['seconds']:.1f} s,",
+                f"{slower:.1f}x the time of {plain['seconds']:.1f} s,",
                 f"{memory:.2f}x the memory of {plain['memory'] / 1e9:.1f} GB",
                 flush=True,
             )
-            met &= status == 0 and same and time <= _MOST_TIME and memory <= _MOST_MEMORY
+            met &= status == 0 and same and slower <= _MOST_TIME and memory <= _MOST_MEMORY
     return met
+
+
+def watch(words: list[str]) -> bool:
+    """Time single steps with and without `until_nan`, in turns."""
+    from studies.audit.training import image_model, language_model
+
+    met = True
+    for name, make in (("gpt", language_model), ("resnet", image_model)):
+        model, batch, build = make(True)
+        optimizer, ratios = build(model.train().parameters()), []
+        for _ in range(7):
+            plain = _step_seconds(model, batch, optimizer)
+            with (
+                tempfile.TemporaryDirectory() as out,
+                redirect_stdout(io.StringIO()),
+                gradgauge.audit(out, until_nan=True),
+            ):
+                ratios.append(_step_seconds(model, batch, optimizer) / plain)
+        print(f"{name}: {median(ratios):.2f}x a step of {plain:.2f} s", flush=True)
+        met &= median(ratios) <= _MOST_TO_WATCH
+    return met
+
+
+def _step_seconds(model: Any, batch: dict[str, Any], optimizer: Any) -> float:
+    seconds = []
+    for _ in range(2):
+        start = time.perf_counter()
+        optimizer.zero_grad()
+        model(**batch).loss.backward()
+        optimizer.step()
+        seconds.append(time.perf_counter() - start)
+    return min(seconds)
 
 
 def faults(words: list[str]) -> bool:
@@ -81,7 +117,7 @@ def operators(words: list[str]) -> bool:
 
 
 if __name__ == "__main__":
-    studies = {study.__name__: study for study in (clean, faults, operators)}
+    studies = {study.__name__: study for study in (clean, watch, faults, operators)}
     others = [word for word in sys.argv[1:] if word not in studies]
     chosen = [study for name, study in studies.items() if name in sys.argv] or studies.values()
     sys.exit(not all([study(others) for study in chosen]))  # noqa: C419  Each must run.

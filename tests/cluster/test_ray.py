@@ -146,6 +146,19 @@ def test_the_verdicts_are_a_local_runs(cluster, command):
     assert "Measured on these hosts: first (Fake910A" in finished.stdout
 
 
+def test_a_host_that_runs_no_node(cluster):
+    project, arguments = cluster.project("away"), ["verify", "--device=npu", "--dtype=float32"]
+    run_module("gradgauge", *arguments, "--out=here", cwd=project, env=cluster.variables)
+    # It sees neither the nodes' processes nor their sockets.
+    script = 'mount -t tmpfs none "$RAY_TMPDIR/ray" && exec "$@"'
+    away = ["unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", script, "sh"]
+    command = [*away, sys.executable, "-m", "gradgauge", *arguments, "--out=there"]
+    subprocess.run(
+        [*command, "--ray", ADDRESS], cwd=project, env=cluster.variables, check=True, timeout=300
+    )
+    assert verdicts(project / "there") == verdicts(project / "here")
+
+
 def test_a_function_and_its_inputs_reach_the_nodes(cluster):
     project = cluster.project("function")
     torch.save({"x": torch.randn(4, 5)}, cluster.private / "inputs.pt")

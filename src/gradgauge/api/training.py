@@ -53,6 +53,7 @@ def audit(
     steps: int | str | range = 3,
     known: Names = (),
     save_inputs: Names = (),
+    until_nan: bool = False,
 ) -> Iterator[Audit]:
     """Replay every operation in this block in float64, as `gradgauge audit` does for a script.
 
@@ -64,6 +65,7 @@ def audit(
             the block is step 1.
         known: Names of Functions or operations that are inexact on purpose.
         save_inputs: Paths of modules, or "optimizer", whose real inputs to save for `--inputs`.
+        until_nan: Run at full speed until a loss or a gradient is not finite, and audit that step.
 
     Yields:
         An `Audit`.
@@ -77,7 +79,9 @@ def audit(
     from gradgauge.results.folder import RUN_FILES, claimed
 
     found, folder = Audit(), Path(out).absolute()
-    settings = Settings(str(folder), *step_range(steps), names(known), names(save_inputs))
+    settings = Settings(
+        str(folder), *step_range(steps), names(known), names(save_inputs), until_nan
+    )
 
     def deliver(run: Run) -> None:
         if run.complete:

@@ -147,6 +147,13 @@ def audit(
     save_inputs: SaveInputs = None,
     stop: Stop = False,
     device: StandIn = None,
+    until_nan: Annotated[
+        bool,
+        Option(
+            "--until-nan",
+            help="Run at full speed until a loss or a gradient is not finite, and audit that step.",
+        ),
+    ] = False,
 ) -> None:
     """Replay every operation of a script's training steps in float64, and name the wrong one."""
     _work("audit", workers=False).audit(**locals())
@@ -282,9 +289,24 @@ def list_cases(
 
 
 @app.command()
-def devices() -> None:
+def devices(
+    check: Annotated[
+        str | None,
+        Option(
+            metavar="DEVICE",
+            help="Check on this card, such as npu or cuda, all that has run only on stand-ins. It "
+            "takes under ten minutes.",
+        ),
+    ] = None,
+    out: Annotated[Path, Option(help="The file for the results of --check.")] = Path(
+        "gradgauge-check.json"
+    ),
+) -> None:
     """Show the devices, and for a missing one the cause and the remedy."""
-    _work("devices").list_devices()
+    if check is None:
+        _work("devices").list_devices()
+    else:
+        _work("devices").check_device(check, out)
 
 
 @app.command()

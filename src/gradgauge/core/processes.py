@@ -29,6 +29,7 @@ from gradgauge.core import janitor
 
 # A socket's path has at most 103 bytes, and ours adds 51 to the temporary folder's.
 _LONGEST_FOLDER = 52
+_SECONDS_TO_SAVE = 4
 # Set for a child that shares the temporary folder and the janitor of the command that started it.
 LENT = "GRADGAUGE_LENT_SCRATCH"
 
@@ -133,6 +134,21 @@ class Janitor:
     def _tell(self, line: object) -> None:
         assert self._process.stdin is not None
         self._process.stdin.write(f"{line}\n".encode())
+
+
+def run_logged(command: Sequence[str], owner: Janitor, log: Path, seconds: float) -> int | None:
+    """Run a command in the janitor's folder. Return its status, or None if it had to be ended."""
+    with log.open("wb") as file:
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+        child = subprocess.Popen(command, cwd=owner.folder, env=os.environ | owner.mark, **streams)
+    try:
+        return child.wait(max(seconds, 0))
+    except subprocess.TimeoutExpired:
+        child.terminate()  # It then saves what it has.
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(_SECONDS_TO_SAVE)
+        child.kill()
+        return None
 
 
 @cache

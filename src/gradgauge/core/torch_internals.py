@@ -3,6 +3,7 @@
 import inspect
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import ModuleType
@@ -23,6 +24,7 @@ has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 custom_backend_name = torch._C._get_privateuse1_backend_name
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 innermost_mode = _python_dispatch._get_current_dispatch_mode
+function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
 without_modes = _python_dispatch._disable_current_modes
 running_node = torch._C._current_autograd_node
 in_a_transform = torch._C._are_functorch_transforms_active
@@ -135,7 +137,27 @@ def node_number(node: Any = None) -> int:
 
 def keywords_of_hooked_call() -> dict[str, Any]:
     """Return the keyword arguments of the module call that a global forward pre-hook is in."""
-    return dict(sys._getframe(2).f_locals.get("kwargs", {}))
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    calls = (frame for frame in frames if frame.f_globals is vars(torch.nn.modules.module))
+    return dict(next(calls).f_locals.get("kwargs", {}))
+
+
+@contextmanager
+def intercepting_compilation(intercept: Callable[..., Any]) -> Iterator[None]:
+    """Let `intercept(graph, compile)` replace each call of a back end of `torch.compile`."""
+    from torch._dynamo.output_graph import OutputGraph
+
+    original = OutputGraph.call_user_compiler
+
+    def call(output: Any, graph: Any, *args: Any) -> Any:
+        return intercept(graph, lambda given: original(output, given, *args))
+
+    torch.compiler.reset()  # What has been compiled already would go unseen.
+    setattr(OutputGraph, "call_user_compiler", call)  # noqa: B010
+    try:
+        yield
+    finally:
+        setattr(OutputGraph, "call_user_compiler", original)  # noqa: B010
 
 
 @contextmanager

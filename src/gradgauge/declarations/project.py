@@ -16,7 +16,7 @@ from gradgauge.devices import kind_of
 NEEDS_A_SUITE = (
     '[tool.gradgauge] needs the folder of your declarations, such as suite = "benchmarks"'
 )
-_WITHOUT_A_SUITE = ("known_failures", "accept")  # These also serve --optimizer and --function.
+_WITHOUT_A_SUITE = ("known_failures", "accept", "oracles")  # They serve your own code too.
 _OF_EXISTING = ("asv", "pytest", "not_gated")
 _KEYS = (
     "suite", "source", "build", "devices", "thresholds", "routines", *_OF_EXISTING,
@@ -38,6 +38,7 @@ class Project:
     build: tuple[str, ...] | None = None
     known_failures: tuple[KnownFailure, ...] = ()
     accepted: dict[str, str] = field(default_factory=dict)  # Why a routine's results change.
+    oracles: dict[str, str] = field(default_factory=dict)  # For an audit, by the operator's name.
     file: Path | None = None  # The pyproject.toml.
     given: Collection[str] = ()  # The keys that its table has.
     asv: str | None = None  # The folder of the benchmarks that were written for asv.
@@ -74,7 +75,8 @@ def find_project(start: Path | None = None) -> Project:
     document = read_pyproject(path)
     try:
         table = document.get("tool", {}).get("gradgauge", {})
-        return replace(_project(path.parent, table), accepted=_accepted(table), file=path)
+        project = _project(path.parent, table)
+        return replace(project, accepted=_accepted(table), oracles=_oracles(table), file=path)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
 
@@ -155,6 +157,20 @@ def _accepted(table: dict[str, Any]) -> dict[str, str]:
             'adam = "The default eps is now 1e-6."'
         )
     return reasons
+
+
+def _oracles(table: dict[str, Any]) -> dict[str, str]:
+    given, found = table.get("oracles", {}), dict[str, Any]()
+    for name, value in given.items() if isinstance(given, dict) else [("", None)]:
+        # TOML reads a dotted name without quotes as a table within the table.
+        inner = value.items() if isinstance(value, dict) else [("", value)]
+        found |= {f"{name}.{key}".strip(".").replace("::", "."): x for key, x in inner}
+    if not all(isinstance(target, str) and ":" in target for target in found.values()):
+        raise UsageError(
+            "[tool.gradgauge.oracles] must give each operator a function, such as "
+            '"mylib.fused_gelu" = "mylib.reference:gelu"'
+        )
+    return found
 
 
 def bundled_suite() -> Path:

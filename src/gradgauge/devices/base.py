@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from gradgauge.core.errors import Unavailable, UsageError, describe, unknown
+from gradgauge.devices.oracles import shared
+from gradgauge.devices.oracles.formula import Formula
 
 _NAME = re.compile(r"cpu|mps|npu-standin|(cuda|npu|xpu)(:(0|[1-9][0-9]*))?")
 _CHOICES = ("cpu", "cuda", "cuda:N", "npu", "npu:N", "npu-standin", "xpu", "xpu:N", "mps")
@@ -41,6 +43,7 @@ class Device:
 
     timed: ClassVar[bool] = True
     counts_memory: ClassVar[bool] = True
+    oracles: ClassVar[dict[str, list[Formula]]] = shared.TABLE
     finds_fallbacks = False
     cache_bytes = 0  # Of a card's last-level cache.
 
@@ -111,6 +114,7 @@ class Accelerator(Device):
 
     remedy: ClassVar[str] = "Check its driver, and that torch is built for it."
     lacks_float64: ClassVar[bool] = False
+    oracles = shared.OF_CARDS
 
     def __init__(self, name: str) -> None:
         super().__init__(name)

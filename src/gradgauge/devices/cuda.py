@@ -7,10 +7,14 @@ from typing import Any
 import torch
 
 from gradgauge.devices.base import Accelerator, absent
+from gradgauge.devices.oracles import cuda
+
+_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
 
 
 class Cuda(Accelerator):
     remedy = "Check nvidia-smi and $CUDA_VISIBLE_DEVICES."
+    oracles = cuda.TABLE
 
     def __init__(self, name: str) -> None:
         if not torch.backends.cuda.is_built():
@@ -27,6 +31,8 @@ class Cuda(Accelerator):
             "cudnn_tf32": _uses_tf32(getattr(cudnn, "conv", cudnn)),
             "fp16_reduced_precision_reduction": matmul.allow_fp16_reduced_precision_reduction,
             "bf16_reduced_precision_reduction": matmul.allow_bf16_reduced_precision_reduction,
+            "fp16_accumulation": getattr(matmul, "allow_fp16_accumulation", False),
+            **{variable: os.environ.get(variable) for variable in _VARIABLES},
         }
 
     def reduced_precision(self, kind: str) -> str:

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from importlib import import_module, metadata
 from typing import Any
 
@@ -14,8 +15,13 @@ import torch
 from gradgauge.core.errors import describe
 from gradgauge.core.torch_internals import has_kernel
 from gradgauge.devices.base import Accelerator, absent
+from gradgauge.devices.oracles import npu
 
-_VARIABLES = ("TASK_QUEUE_ENABLE", "ASCEND_LAUNCH_BLOCKING", "INF_NAN_MODE_ENABLE")
+_VARIABLES = (
+    "TASK_QUEUE_ENABLE", "ASCEND_LAUNCH_BLOCKING", "INF_NAN_MODE_ENABLE",
+    "INF_NAN_MODE_FORCE_DISABLE", "TORCH_NPU_USE_COMPATIBLE_IMPL", "TORCH_NPU_LEGACY_IMPL_LIST",
+    "TORCH_NPU_LAZY_FUSION", "HCCL_DETERMINISTIC",
+)  # fmt: skip
 _CANN_LIBRARY = re.compile(r"lib(hccl|ascend|acl|ge_|graph|opapi|nnop)\w*\.so")
 ANNOUNCEMENT = re.compile(r"operator '?aten::([\w.]+).*\bfall ?back to (?:run on the )?CPU")
 _KEYS_WITH_A_KERNEL = (
@@ -27,6 +33,7 @@ _KEYS_WITH_A_KERNEL = (
 
 
 class Npu(Accelerator):
+    oracles = npu.TABLE
     finds_fallbacks = True
     lacks_float64 = True  # torch-npu would compute it as float32.
     remedy = (
@@ -40,6 +47,25 @@ class Npu(Accelerator):
         super().__init__(name)
         self._announced: set[str] = set()
         self._found: set[str] = set()
+
+    @contextmanager
+    def in_use(self, *, deterministic: bool) -> Iterator[None]:
+        threads = torch.autograd.set_multithreading_enabled(self._has_a_thread)
+        with threads, super().in_use(deterministic=deterministic):
+            yield
+
+    @cached_property
+    def _has_a_thread(self) -> bool:
+        """Autograd makes a thread for each device that exists at its first backward pass.
+
+        If torch-npu was imported after that, a backward pass works only on the caller's thread.
+        """
+        try:
+            with torch.enable_grad():
+                torch.ones(1, device=self.place, requires_grad=True).neg().backward()
+        except RuntimeError:
+            return False
+        return True
 
     def versions(self) -> dict[str, Any]:
         cann = self.backend.utils.get_cann_version()

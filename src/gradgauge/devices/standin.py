@@ -11,10 +11,12 @@ from gradgauge.core.torch_internals import custom_backend_name
 from gradgauge.devices import standin_backend
 from gradgauge.devices.base import Device, absent
 from gradgauge.devices.kernel_table import installed_table
+from gradgauge.devices.oracles import npu
 
 
 class StandIn(Device):
     timed = counts_memory = False
+    oracles = npu.OF_THE_OPERATORS
 
     def __init__(self, name: str) -> None:
         super().__init__(name)

@@ -23,7 +23,7 @@ from gradgauge.results.records import Result, host_name
 
 _RESOURCES = {"cpu": "CPU", "npu-standin": "CPU", "npu": "NPU", "cuda": "GPU", "xpu": "GPU"}
 _RETRIES = 10  # Of a task whose node is lost. A subject's crash is a result, and no cause for one.
-_IDLE_SECONDS = 1.0
+_IDLE_SECONDS, _CLIENT_PORT = 1.0, "10001"
 # Where nothing is timed, so many groups share a worker, because starting a card takes seconds.
 _GROUPS_PER_TASK = 16
 
@@ -88,7 +88,7 @@ def connected(address: str, paths: Iterable[str]) -> Iterator[Cluster]:
         runtime = {"working_dir": folder, "env_vars": {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}}
         try:
             ray.init(
-                address.strip(),
+                _reachable(address.strip()),
                 runtime_env=runtime,
                 log_to_driver=False,
                 logging_level=logging.ERROR,
@@ -102,6 +102,20 @@ def connected(address: str, paths: Iterable[str]) -> Iterator[Cluster]:
             yield Cluster(ray)
         finally:
             ray.shutdown()
+
+
+def _reachable(address: str) -> str:
+    """Return the address at which this host can use the cluster.
+
+    The head's own port serves only hosts that run a node. Any other goes through Ray Client.
+    """
+    import psutil  # A worker in another environment may lack it.
+
+    is_a_node = any(each.info["name"] == "raylet" for each in psutil.process_iter(["name"]))
+    if is_a_node or address == "auto" or "://" in address:
+        return address
+    host, _, port = address.rpartition(":")
+    return f"ray://{address if port == _CLIENT_PORT else f'{host or address}:{_CLIENT_PORT}'}"
 
 
 def paths_of(*holders: Any) -> tuple[list[str], list[Any]]:

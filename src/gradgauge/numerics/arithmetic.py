@@ -26,6 +26,7 @@ from gradgauge.core.torch_internals import (
 )
 from gradgauge.numerics.formats import FLOAT8_DTYPES, HALF_DTYPES, coarsest
 from gradgauge.numerics.noisy import Rounding, is_exact
+from gradgauge.numerics.products import kind_of_product
 from gradgauge.numerics.scaled_products import SCALED_PRODUCTS
 
 _FLOATS = (torch.float64, torch.float32, *HALF_DTYPES, *FLOAT8_DTYPES)
@@ -122,6 +123,7 @@ class Trace(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.random_dtypes: list[torch.dtype] = []
         self.upcasts = False  # Whether the code takes care to leave a half type.
+        self.products: set[str] = set()  # The kinds that it has, as `kind_of_product` names them.
         self.work = 0
         self._coarsest = WeakKeyDictionary[Any, torch.dtype]()  # For each storage.
 
@@ -132,6 +134,7 @@ class Trace(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self.work += 0 if func.is_view else _work(func, args, result)
+        self.products |= {kind_of_product(func)} - {""}
         given = list(filter(_is_float, leaves((args, kwargs))))
         made = list(filter(_is_float, leaves(result)))
         if _is_random(func):

@@ -1,9 +1,12 @@
 """Checking that a backward pass is the derivative of its forward pass.
 
-Both passes run in float64 on the CPU, so that only the formula is judged. The derivative comes from
-central differences along a few directions, since a forward pass may be opaque to autograd. The
-judge then holds the slopes that the backward pass claims to those of the forward pass. Their noise
-is what changes when the step is doubled, which also shows a kink or a jump within the step.
+Both passes run in float64 on the CPU if they can, so that only the formula is judged. The
+derivative comes from central differences along a few directions, since a forward pass may be opaque
+to autograd. The judge then holds the slopes that the backward pass claims to those of the forward
+pass. Their noise is what changes when the step is doubled, which also shows a kink or a jump.
+
+In a half type, the slope along a random direction is lost in the rounding. There every direction
+follows the signs of the claimed gradient over a random half of the elements, so that its terms add.
 """
 
 import math
@@ -17,7 +20,7 @@ from torch import Tensor
 from gradgauge.core.tensors import finite_l2, l2, magnitudes, masked_places, signed_noise
 from gradgauge.numerics import policy
 from gradgauge.numerics.checks import Check
-from gradgauge.numerics.formats import typical_rounding
+from gradgauge.numerics.formats import is_narrow, typical_rounding
 from gradgauge.numerics.judge import judge, norm_limit
 from gradgauge.numerics.noise import Noise
 
@@ -40,20 +43,33 @@ class _Probe(NamedTuple):
 _IN_FLOAT64 = _Probe(torch.float64, 2.0**-12, 2.0**-28)
 # This is for a forward pass that leaves torch, and computes in float32 there.
 _IN_FLOAT32 = _Probe(torch.float32, 2.0**-5, 2.0**-9)
+# These are for a kernel that runs only in its own dtype.
+_PROBES = {
+    probe.dtype: probe
+    for probe in (
+        _IN_FLOAT64, _IN_FLOAT32,
+        _Probe(torch.float16, 2.0**-4, 2.0**-5), _Probe(torch.bfloat16, 2.0**-3, 2.0**-4),
+    )
+}  # fmt: skip
 
 
 class Differences:
-    """Holds the gradients that `run` gives near the inputs `given` to its own differences."""
+    """Holds the gradients that `run` gives near the inputs `given` to its own differences.
 
-    def __init__(self, run: Run, given: Point, upstream: Point, seed: int) -> None:
+    `dtype` is the one that `run` computes in.
+    """
+
+    def __init__(
+        self, run: Run, given: Point, upstream: Point, seed: int, dtype: torch.dtype = torch.float64
+    ) -> None:
         self._run, self._given, self._first_upstream, self._seed = run, given, upstream, seed
+        self._dtype = dtype
 
     def checks(self) -> list[Check]:
         """Return a check for the gradient of each input."""
-        checks = self._checks(_IN_FLOAT64)
-        if not all(check.status == "ok" for check in checks) and self._rounds_to_float32:
-            return self._checks(_IN_FLOAT32)
-        return checks
+        checks = self._checks(_PROBES[self._dtype])
+        doubtful = self._dtype == torch.float64 and not all(c.status == "ok" for c in checks)
+        return self._checks(_IN_FLOAT32) if doubtful and self._rounds_to_float32 else checks
 
     def _checks(self, probe: _Probe) -> list[Check]:
         self._generator, given = torch.Generator().manual_seed(self._seed), self._given
@@ -81,6 +97,11 @@ class Differences:
     ) -> Check:
         gradient, wide = gradient.masked_fill(size == 0, 0), probe.dtype == torch.float64
         share = policy.DERIVATIVE_SHARE if wide else policy.DERIVATIVE_SHARE_IN_FLOAT32
+        if is_narrow(probe.dtype):
+            share = max(
+                share, policy.DERIVATIVE_ROUNDINGS_IF_NARROW * typical_rounding(probe.dtype)
+            )
+            least /= math.sqrt(size.numel())  # As the directions' weights are.
         directions, claims, slopes = list[tuple[Tensor, float]](), list[float](), list[float]()
 
         def judged(noise: Noise) -> Check:
@@ -118,7 +139,10 @@ class Differences:
         signs = gradient.nan_to_num(0).sign()
         yield size * (_symmetric(signs) if _is_symmetric(size) else signs), size.numel() ** -0.5
         for _ in range(_ALL_DIRECTIONS - 1):
-            yield size * self._noise(size), 1.0
+            if is_narrow(self._dtype):
+                yield size * signs * (self._noise(size) > 0), 2 * size.numel() ** -0.5
+            else:
+                yield size * self._noise(size), 1.0
 
     def _slope(self, point: Point, path: str, direction: Tensor, step: float) -> float:
         up, down = (

@@ -130,12 +130,16 @@ class Rounding:
         kwargs: dict[str, Any],
         run: Callable[..., Any],
         mode: AbstractContextManager[Any],
+        formula: Callable[..., Any] | None = None,
     ) -> Any:
-        """Return `run(args, kwargs)` with the errors of this operation. `mode` is the caller."""
+        """Return `run(args, kwargs)` with the errors of this operation. `mode` is the caller.
+
+        `formula` computes a fused operation from simple ones, if torch cannot.
+        """
         if self.source == "inputs":
             return run(args, kwargs)
         chain = max((self._additions.get(x.untyped_storage(), 0) for x in _floats(args)), default=0)
-        textbook = self._by_formula(operation, args, kwargs, mode)
+        textbook = self._by_formula(operation, formula or _formula(operation), args, kwargs, mode)
         exact = is_exact(operation) or _only_overwrites(operation, args, kwargs)
         sums = not (exact or _is_pointwise(operation))
         given = _copies((args, kwargs)) if sums and written_names(operation) else (args, kwargs)
@@ -162,16 +166,21 @@ class Rounding:
         return result
 
     def _by_formula(
-        self, operation: Any, args: Any, kwargs: dict[str, Any], mode: AbstractContextManager[Any]
+        self,
+        operation: Any,
+        formula: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        mode: AbstractContextManager[Any],
     ) -> list[Tensor]:
         """Return a fused operation's results as a chain of simple, noisy operations gives them."""
-        if (formula := _formula(operation)) is not None:
+        if formula is not None:
             if written_names(operation):  # Running statistics must be updated only once.
                 args, kwargs = _copies((args, kwargs))
             with suppress(Exception), mode:  # The operation itself then stands in.
                 results = _floats(formula(*args, **kwargs))
                 # What a kernel keeps for its backward pass may follow another convention.
-                return results if "backward" in operation.__name__ else results[:1]
+                return results if re.search("backward|_grad", operation.__name__) else results[:1]
         return []
 
     def _round(self, x: Tensor, dtype: torch.dtype) -> None:

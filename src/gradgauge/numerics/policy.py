@@ -18,6 +18,8 @@ FALSE_ALARM_RATE = 1e-7
 # The noise is estimated from about sixteen runs, so its quantiles lie further out than a normal
 # distribution's. This is about the ratio between Student's t and the normal one there.
 ESTIMATION_MARGIN = 1.3
+# An audit that has checked less than this share of the arithmetic in products is no pass.
+LEAST_COVERAGE = 0.9
 
 # The least noise
 
@@ -84,6 +86,8 @@ JUMP_REACH = 8
 DERIVATIVE_SHARE = 1e-4
 # The same, for a forward pass that leaves torch and computes in float32.
 DERIVATIVE_SHARE_IN_FLOAT32 = 1e-2
+# In a narrow dtype the step is only a few last places, so the share is this many roundings.
+DERIVATIVE_ROUNDINGS_IF_NARROW = 20
 
 # Optimizers
 

@@ -1,5 +1,6 @@
 """An audit's results, arranged and worded for the terminal and the page alike."""
 
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from gradgauge.metrics import figures
+from gradgauge.numerics import policy
 from gradgauge.reports import findings
 from gradgauge.reports.terminal import plain_table
 from gradgauge.results.tables import Tables
@@ -19,21 +21,40 @@ _MOST_RANKED, _MOST_FINDINGS = 10, 10
 def doubt(facts: Mapping[str, Any], *, of_a_script: bool) -> str:
     """Say why an audit without a failure is still no pass, or return an empty string."""
     if not facts.get("checked"):
-        late = 0 < facts.get("taken", 0) < facts.get("first", 1)
-        return "nothing was audited" + f": the last step was step {facts.get('taken')}" * bool(late)
+        if 0 < (taken := facts.get("taken", 0)) < facts.get("first", 1):
+            who = "script" if of_a_script else "block"
+            return f"the {who} ended after step {taken}, before the first step to watch"
+        return "nothing was audited"
     if of_a_script and not facts["taken"] and "backward" not in facts["phases"]:
         return "no training step was audited: the script has no optimizer step and no backward pass"
+    if not facts["problems"] and coverage(facts) < policy.LEAST_COVERAGE:
+        return (
+            f"only {coverage(facts):.0%} of the arithmetic in products could be checked. The "
+            "unchecked calls say why. Give an operator an oracle in [tool.gradgauge.oracles], turn "
+            "attention's dropout off, or accept it unchecked with --known"
+        )
     return str(next(iter(facts["problems"]), ""))
 
 
+def coverage(facts: Mapping[str, Any]) -> float:
+    """Return the share of the products' FLOPs that are of a call which was checked, or its like."""
+    return float(facts["checked_flops"] / facts["flops"]) if facts.get("flops") else 1.0
+
+
 def headline(facts: Mapping[str, Any]) -> str:
+    if facts.get("stayed_finite"):
+        return f"In all {facts['taken']:,} steps, the losses and the gradients were finite."
     first, last = facts["first"], min(facts["last"], facts["taken"])
     steps = f"Steps {first} to {last}" if last > first else f"Step {first}"
-    if last < facts["last"]:
+    if last < facts["last"] and not facts.get("until_nan"):
         steps += f" (of the {facts['last']} asked for, the optimizer finished {facts['taken']})"
+    if ranks := facts.get("ranks"):
+        steps += f" on rank{'s' * bool(ranks[1:])} {', '.join(map(str, ranks))}"
     checked, unchecked, repeats = (facts.get(n, 0) for n in ("checked", "unchecked", "repeats"))
     sampled = f" {repeats:,} repeats at the same shapes were tested only for NaN and overflow."
     counts = f"{checked:,} calls were checked and {unchecked:,} are unchecked."
+    share = math.floor(1000 * coverage(facts)) / 10
+    counts += f" That covers {share:g}% of the products' FLOPs." * bool(facts.get("flops"))
     return f"{steps}: {counts}{sampled * bool(repeats)}"
 
 

@@ -20,7 +20,9 @@ def publish(run: Run, out: Path, console: Console, doubt: str) -> None:
     project = find_project()
     found = describe_environment(replace(project, root=project.root or Path.cwd()), {})
     run.environment = found | run.environment
-    for result in (result for result in run.results if result.saved_case):
+    for result in (
+        result for result in run.results if result.saved_case and "rank" not in (result.site or ())
+    ):
         result.saved_case = str(out.joinpath(*Path(str(result.saved_case)).parts[-2:]))
     folder, tables = RunFolder(out, run), Tables.of_run(run)
     folder.save()

@@ -97,7 +97,9 @@ def site(case: Any) -> str:
     parts = zip(
         ("in", "at", "through"), (case.module, case.location, case.library_location), strict=True
     )
-    return ", ".join(f"{word} {name}" for word, name in parts if name) or "outside any module"
+    found = ", ".join(f"{word} {name}" for word, name in parts if name) or "outside any module"
+    rank = case["rank"] if isinstance(case, pd.Series) else case.rank
+    return found if pd.isna(rank) else f"on rank {rank}, {found}"
 
 
 def findings(tables: Tables, cases: pd.DataFrame, *, known: bool = False) -> list[Finding]:

@@ -17,7 +17,7 @@ def doubt(recording: recordings.Stored) -> str:
     if recording.steps:
         return recording.doubt
     if taken := recording.environment.get("taken"):
-        return f"nothing was recorded: the last step was step {taken}"
+        return f"the training ended after step {taken}, before the first step to record"
     return (
         "nothing was recorded: no torch.optim.Optimizer took a step in the script's own process. "
         "For several ranks, use `torchrun --no-python gradgauge record`"

@@ -16,6 +16,7 @@ from gradgauge.engine import evaluate
 from gradgauge.results.records import Result
 from gradgauge.subjects.operator.declaring import (
     DerivativeRoutine,
+    FusedRoutine,
     OperationRoutine,
     RecordedRoutine,
 )
@@ -27,7 +28,7 @@ WORKLOAD, VARIANT = "saved_case", "subject"
 class RecordedCall:
     routine: str  # "aten.sigmoid", or a Function's name.
     target: str  # "aten.sigmoid.default", or a Function's "module:name".
-    kind: str  # "operation", or "derivative" for a Function's or a custom operator's.
+    kind: str  # "operation", "derivative" for a Function's or a custom operator's, or "fused".
     device: str
     dtype: str
     call: Call  # On the CPU, with the strides that the tensors had.
@@ -45,8 +46,13 @@ class RecordedCall:
         return sum(map(Tensor.numel, self.call.tensors().values()))
 
     def declared(self, observed: Mapping[str, Any] | None = None) -> RecordedRoutine:
-        """Return a routine that judges the `observed` results, or else makes the call again."""
+        """Return a routine that judges the `observed` results, or else makes the call again.
+
+        In an audit, a derivative and fused work get an empty `observed`.
+        """
         shared: dict[str, Any] = {
+            "recorded_on": "" if observed is None else self.device,
+            "on_cpu": self.on_cpu,
             "name": self.routine,
             "oracle": self.find,
             "variants": [Variant(VARIANT, self.find, role="subject")],
@@ -55,12 +61,10 @@ class RecordedCall:
         shared["hard"] = shared["workloads"]
         if self.kind == "derivative":
             return DerivativeRoutine(**shared)
+        if self.kind == "fused":
+            return FusedRoutine(**shared)
         return OperationRoutine(
-            **shared,
-            observed=observed,
-            observed_on_cpu=self.device == "cpu",
-            on_cpu=self.on_cpu,
-            reduced_precision=self.reduced_precision,
+            **shared, observed=observed, reduced_precision=self.reduced_precision
         )
 
     def evaluated(

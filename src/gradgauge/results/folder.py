@@ -23,16 +23,18 @@ _SAME_TO_RESUME = ("commit", "machine", "processor", "versions", "accelerators")
 
 
 @contextmanager
-def claimed(folder: Path, names: Sequence[str], kind: str, version: int) -> Iterator[None]:
+def claimed(
+    folder: Path, names: Sequence[str], kind: str, version: int, patience: float = 0
+) -> Iterator[None]:
     """Lock a folder, after making sure that writing `names` would replace only an earlier report.
 
-    The first of the names is the report's JSON file.
+    The first of the names is the report's JSON file. It waits so many seconds for another command.
     """
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"cannot make the folder {folder}: {error.strerror}") from None
-    lock = filelock.FileLock(folder / ".gradgauge.lock", timeout=0)
+    lock = filelock.FileLock(folder / ".gradgauge.lock", timeout=patience)
     try:
         tempfile.TemporaryFile(dir=folder).close()
         lock.acquire()

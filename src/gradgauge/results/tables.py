@@ -59,6 +59,7 @@ class Case(NamedTuple):
     position: int | None = None
     calls: int | None = None
     msprobe_grade: str = ""
+    rank: int | None = None
     baseline: str = ""  # What a ratio is to: a variant, or in a comparison the base's commit.
     verdict: str = ""  # The gate's.
 
@@ -80,7 +81,9 @@ MOST_ROWS = 2_000_000
 _CASE = [*Origin._fields, *Case._fields]
 _SITE = Case._fields[Case._fields.index("phase") : Case._fields.index("baseline")]
 _TYPES = {"seed": "int64", "dirty": "bool", "extreme": "bool"}
-_TYPES |= dict.fromkeys(("threads", "elements", "swept_size", "step", "position", "calls"), "Int64")
+_TYPES |= dict.fromkeys(
+    ("threads", "elements", "swept_size", "step", "position", "calls", "rank"), "Int64"
+)
 _TYPES |= dict.fromkeys(("value", "low", "high", "noise_floor"), "float64")
 _CHECK_NUMBERS = ["bound_used", "error", "largest_error", "ulps", "first_not_finite", "limit"]
 _CHECK = ["case_id", "status", "why_unchecked", "decisive", "gross", "limit_kind", "limit_origin"]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradgauge.core.errors import UsageError
 from gradgauge.devices import Device, name_of, open_device
+from gradgauge.numerics.products import kind_of_product
 
 ALLOCATES = re.compile(r"aten\.(new_)?empty")
 LOSS = re.compile(r"aten\.(?!_ctc).*(_loss|cross_entropy)")  # CTC's infinity may yet be zeroed.
@@ -31,7 +32,7 @@ class Devices(dict[str, Device | None]):
 
     def reduced_precision(self, func: Any, place: torch.device) -> str:
         """Name the format, such as "TF32", to which this operation may round float32 inputs."""
-        device, kind = self.at(place), _kind_of_product(func)
+        device, kind = self.at(place), kind_of_product(func)
         return device.reduced_precision(kind) if device and kind else ""
 
     def descriptions(self) -> dict[str, Any]:
@@ -56,11 +57,3 @@ def is_passive(func: Any) -> bool:
         or ALLOCATES.match(str(func))
         or _COMPUTES_NOTHING.match(str(func))
     )
-
-
-@cache
-def _kind_of_product(func: Any) -> str:
-    name = func.overloadpacket.__name__
-    if re.search("conv|rnn", name):
-        return "conv"
-    return "matmul" if re.search("mm|matmul|linear$|attention", name) else ""

@@ -13,7 +13,7 @@ from torch import Tensor
 from gradgauge.core.call import Call, named_leaves
 from gradgauge.core.snapshots import is_plain, snapshot
 from gradgauge.core.torch_internals import in_a_transform, leaves, operator_behind, without_modes
-from gradgauge.numerics.checks import Check
+from gradgauge.devices import name_of
 from gradgauge.reproducing.recorded import RecordedCall, dtype_of
 from gradgauge.reproducing.scripts import function_name
 from gradgauge.subjects.operator.replay import call_of
@@ -72,9 +72,13 @@ class Functions:
             call = call.with_tensors(
                 x if id(x) in direct else x.detach() for x in call.tensors().values()
             )
+        tensors = call.tensors()
+        place = next((x.device for x in tensors.values() if not x.is_cpu), torch.device("cpu"))
+        on_cpu = [path for path, x in tensors.items() if x.device != place]
         return RecordedCall(
-            routine, name, "derivative", "cpu", dtype_of(call), call, find=lambda: target
-        )
+            routine, name, "derivative", name_of(place), dtype_of(call), call, on_cpu,
+            find=lambda: target,
+        )  # fmt: skip
 
     def _await_backward(self, case: RecordedCall, site: Site, outputs: dict[str, Tensor]) -> None:
         places, waiting = {name: x.output_nr for name, x in outputs.items()}, [case]
@@ -88,7 +92,9 @@ class Functions:
                 with without_modes():
                     state = {name: snapshot(x) for name, x in given.items()}
                 ledger.position += 1
-                entry = ledger.evaluate(replace(case, call=replace(case.call, state=state)), site)
+                entry = ledger.evaluate(
+                    replace(case, call=replace(case.call, state=state)), site, {}
+                )
                 self._doubt_if_out_of_reach(entry)
                 ledger.add(entry)
 
@@ -97,14 +103,9 @@ class Functions:
 
     def _doubt_if_out_of_reach(self, entry: Entry) -> None:
         """Nothing else would notice a wrong formula in such a Function, so it is no pass."""
-        why, name = entry.checks[0].skipped, entry.setting.routine
-        if why in OUT_OF_REACH and not self._ledger.is_known(
-            entry.result(Check.that("derivative", False, why))
-        ):
-            self._ledger.problems.append(
-                f"the backward pass of {name} could not be checked, since {why}. Pass it its "
-                f"tensors as arguments, or accept it unchecked with --known {name}"
-            )
+        if (why := entry.checks[0].skipped) in OUT_OF_REACH:
+            what = f"the backward pass of {entry.setting.routine}"
+            self._ledger.doubt_unless_known(entry, what, f"{why}. Pass it its tensors as arguments")
 
 
 def _parameter_names(function: Any) -> Any:

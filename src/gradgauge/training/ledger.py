@@ -1,6 +1,6 @@
 """The results of a running audit. Calls that are alike share a result, which is the worst one."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -23,14 +23,13 @@ from gradgauge.reproducing.scripts import kernel_modules, running_scripts
 from gradgauge.results import known
 from gradgauge.results.records import Result
 from gradgauge.subjects.operator.finiteness import FAULTS
+from gradgauge.subjects.operator.operation import INHERITED, SAME_KERNEL
+from gradgauge.training.sampling import Sampler
 from gradgauge.training.secrets import without_secrets
 from gradgauge.training.sites import Site
 from gradgauge.training.watcher import Watch
 
 Answer = TypeVar("Answer")
-# In each step, calls of one operation at one shape are replayed up to this many elements.
-_ELEMENTS_FOR_EACH_SHAPE, _ELEMENTS_FOR_EACH_CALL = 1 << 21, 1 << 15
-_ELEMENTS_FOR_EACH_STEP = 1 << 24  # A larger call is not replayed in every step.
 _SMALL_ENOUGH, _SECONDS_TO_SHRINK = 2048, 20
 _MOST_SHAPES, _FAR_OFF = 6, 0.01
 _RANKS = {"unchecked": 0, "ok": 1, "failed": 2}
@@ -65,12 +64,15 @@ class Entry:
 
 
 class Ledger(Watch):
-    def __init__(self, known_failures: Sequence[KnownFailure]) -> None:
+    def __init__(self, known_failures: Sequence[KnownFailure], steps: int) -> None:
         super().__init__()
         self.position, self.counts = 0, Counter[str]()
         self.fallbacks: dict[str, set[str]] = {}
         self._known = known_failures
-        self._spent, self._worst = Counter[Hashable](), dict[Hashable, Result]()
+        self._sampler, self._worst = Sampler(steps), dict[Hashable, Result]()
+        self.wants = self._sampler.wants
+        # For each operation and shape: its FLOPs, and whether any call of it is accounted for.
+        self._flops, self._covered = defaultdict[Hashable, float](float), set[Hashable]()
         self._failing: dict[Hashable, Sequence[RecordedCall]] = {}
         self._scripts: set[str] = set()
         # Dispatch modes, autocast and autograd's hooks belong to a thread, so this one has none.
@@ -83,14 +85,38 @@ class Ledger(Watch):
         self._thread.shutdown()
 
     def begin_step(self, step: int) -> None:
+        if self.watching and step > self.step:
+            self._sampler.next_step()
         self.step, self.position = step, 0
-        self._spent -= Counter(dict.fromkeys(self._spent, _ELEMENTS_FOR_EACH_STEP))
 
-    def wants(self, signature: Hashable, elements: int) -> bool:
-        """Decide whether to replay this call, or to let an earlier one stand for it."""
-        wanted = self._spent[signature] < _ELEMENTS_FOR_EACH_SHAPE
-        self._spent[signature] += (elements + _ELEMENTS_FOR_EACH_CALL) * wanted
-        return wanted
+    def count_flops(self, signature: Hashable, flops: float, entry: Entry | None) -> None:
+        """Count a product. One that is unchecked counts as covered only if it is known."""
+        self._flops[signature] += flops
+        if entry and signature not in self._covered:
+            unchecked = entry.checks[0].skipped if entry.checks else None
+            if unchecked in (None, INHERITED, SAME_KERNEL) or self._is_accepted(entry):
+                self._covered.add(signature)
+
+    def coverage(self) -> dict[str, float]:
+        checked = sum(flops for each, flops in self._flops.items() if each in self._covered)
+        return {"flops": sum(self._flops.values()), "checked_flops": checked}
+
+    def add_fused(self, entry: Entry) -> None:
+        """Add work that nothing else would find a fault in, so that unchecked it is no pass."""
+        why = entry.checks[0].skipped
+        if why and why != INHERITED and entry.result().status == "unchecked":
+            self.doubt_unless_known(entry, f"{entry.setting.routine} at {entry.site.line}", why)
+        self.add(entry)
+
+    def doubt_unless_known(self, entry: Entry, what: str, why: str) -> None:
+        if not self._is_accepted(entry):
+            name = entry.setting.routine
+            self.doubt(
+                f"{what} could not be checked, since {why}. To accept that, give --known {name}"
+            )
+
+    def _is_accepted(self, entry: Entry) -> bool:
+        return self.is_known(entry.result(Check.that("derivative", False, "unchecked")))
 
     def evaluate(
         self, case: RecordedCall, site: Site, observed: Mapping[str, Tensor] | None = None
@@ -100,7 +126,7 @@ class Ledger(Watch):
         if result.status == "error":
             self.problems.append(f"{case.routine} could not be checked: {result.reason}")
         entry = self.entry(case, site, *result.checks or [Check.unchecked("value", result.reason)])
-        if result.status == "failed":
+        if result.status == "failed" and case.kind != "fused":
             # The script may have ended by the time that the case is saved.
             self._scripts |= running_scripts()
             entry.cases = [_without_secrets(case)]

@@ -15,6 +15,7 @@ from gradgauge.core.errors import command_failure
 from gradgauge.core.snapshots import is_plain, snapshot
 from gradgauge.core.torch_internals import TorchDispatchMode, leaves, running_node
 from gradgauge.devices import name_of
+from gradgauge.numerics import products
 from gradgauge.reproducing.recorded import RecordedCall, dtype_of
 from gradgauge.subjects.operator import finiteness, replay
 from gradgauge.subjects.operator.operation import INHERITED
@@ -38,16 +39,20 @@ _NOT_PLAIN = "it takes or gives a sparse, quantised or other special tensor"
 class Operations(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(
-        self, ledger: Ledger, sites: Sites, first: int, report: Callable[[Site], None]
-    ) -> None:
+    def __init__(self, ledger: Ledger, sites: Sites, report: Callable[[Site], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.non_finite = NonFinite(ledger)
-        self.state = TrainingState(sites, self.non_finite, first)
+        self.state = TrainingState(sites, self.non_finite)
         self.devices = Devices()
         self._ledger, self._sites, self._report = ledger, sites, report
         self._lock = threading.RLock()  # Each card's backward pass has a thread of its own.
         self._blank, self._seen = WeakSet[Any](), set[Hashable]()
+        self.written = WeakSet[Any]()  # The storages that an optimizer's step has written to.
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Let torch.compile work as it does without the audit."""
+        return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -55,7 +60,7 @@ class Operations(TorchDispatchMode):
         def run() -> Any:
             return func(*args, **kwargs)
 
-        if not self._ledger.active:
+        if not self._ledger.active or _is_capturing():
             return run()
         if wraps_tensors(types):
             return NotImplemented
@@ -70,6 +75,10 @@ class Operations(TorchDispatchMode):
         tensors = call.tensors()
         if any(map(has_no_values, tensors.values())):
             return run()
+        if self._ledger.stepping:
+            self.written.update(
+                storages(leaves([call.inputs.get(x) for x in replay.written(func)]))
+            )
         with self._lock:
             parts = [self._prepare(func, part, index) for index, part in split(func, call)]
         place = next((x.device for x in tensors.values() if not x.is_cpu), None)
@@ -105,10 +114,14 @@ class Operations(TorchDispatchMode):
         )
         replayed = self._ledger.wants(signature, sum(map(Tensor.numel, tensors.values())))
         if replayed and not replay.why_not_replayable(func, call):
-            return Part(call, index, True, {path: snapshot(x) for path, x in tensors.items()})
+            return Part(
+                call, index, True, {path: snapshot(x) for path, x in tensors.items()}, signature
+            )
         # These are needed after all if the result turns out not to be finite.
         written = (path for path in tensors if path.partition("[")[0] in replay.written(func))
-        return Part(call, index, False, {path: tensors[path].detach().clone() for path in written})
+        return Part(
+            call, index, False, {path: snapshot(tensors[path]) for path in written}, signature
+        )
 
     def _run(self, func: Any, run: Callable[[], Any], place: torch.device) -> Any:
         device = self.devices.at(place)
@@ -160,6 +173,9 @@ class Operations(TorchDispatchMode):
         else:
             ledger.counts["repeats"] += 1
 
+        if products.kind_of_product(func):
+            flops = products.flops(func, part.live.inputs, list(results.values()))
+            ledger.count_flops(part.signature, flops, entry)
         maker = inherited
         if worst and not isinstance(inherited, Entry):
             maker = self._origin(func, part, site, worst)
@@ -218,3 +234,8 @@ class Operations(TorchDispatchMode):
     def _evaluate(self, case: RecordedCall, site: Site, results: dict[str, Tensor]) -> Entry:
         observed = {name: x.detach().cpu().resolve_conj() for name, x in results.items()}
         return self._ledger.evaluate(case, site, observed)
+
+
+def _is_capturing() -> bool:
+    """Tell whether a CUDA graph is being recorded, in which no tensor has values yet."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

@@ -1,7 +1,7 @@
 """A foreach call as one call for each tensor, so that no large tensor hides a small one."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,8 @@ class Part:
     live: Call
     index: int | None
     replayed: bool
-    copies: dict[str, Tensor]  # From before the call, by path. They are on the CPU if replayed.
+    copies: dict[str, Tensor]  # From before the call, by path, and on the CPU.
+    signature: Hashable = None  # What it shares with the calls that may stand for it.
 
     def before(self) -> Call:
         return self.live.with_tensors(self.copies.get(p, x) for p, x in self.live.tensors().items())

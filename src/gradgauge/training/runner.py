@@ -66,7 +66,7 @@ def main() -> None:
         # A kernel that the script has registered lasts only as long as its variables do.
         hook.variables = runpy.run_path(sys.argv[0], run_name="__main__")
     except _Stop:
-        pass
+        print("gradgauge: --stop has ended the script after the watched steps.", file=sys.stderr)
     except Exception as error:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename != job["command"][0]:

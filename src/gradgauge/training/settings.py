@@ -16,6 +16,7 @@ class Settings:
     last: int = 3
     known: Sequence[str] = ()
     save_inputs: Sequence[str] = ()
+    until_nan: bool = False  # Watch the first step that is not finite, in place of the chosen ones.
 
 
 def step_range(steps: int | str | range) -> tuple[int, int]:

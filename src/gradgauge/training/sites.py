@@ -51,6 +51,10 @@ class Sites:
         return paths
 
     def enter(self, module: nn.Module) -> str:
+        self.paths.append(path := self.name(module))
+        return path
+
+    def name(self, module: nn.Module) -> str:
         """Return its path, which starts with the class of the outermost module."""
         if module not in self._names:
             root = ".".join([*self.paths[-1:], type(module).__name__])
@@ -61,7 +65,6 @@ class Sites:
             self._names |= {each: joined(root, path) for path, each in module.named_modules()}
             for path, parameter in module.named_parameters():
                 self.own([parameter], joined(root, path))
-        self.paths.append(self._names[module])
         return self._names[module]
 
     def note_state(self, optimizer: Any) -> None:
@@ -123,6 +126,10 @@ def is_a_wrapper(module: nn.Module) -> bool:
     return any(_WRAPPED.fullmatch(name) for name, _ in module.named_children()) and (
         len(list(module.children())) == 1 and next(module.parameters(False), None) is None
     )
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    return unwrapped(next(module.children())) if is_a_wrapper(module) else module
 
 
 def joined(root: str, path: str) -> str:

@@ -20,15 +20,9 @@ from gradgauge.training.sites import ACCUMULATING, Site, Sites
 
 
 class TrainingState:
-    """`first` is the first step that is watched."""
-
-    def __init__(self, sites: Sites, tracker: NonFinite, first: int) -> None:
+    def __init__(self, sites: Sites, tracker: NonFinite) -> None:
         self._sites, self._tracker = sites, tracker
-        self._earlier = (
-            f"It came in before step {first}, the first that is watched. Watch earlier --steps"
-            if first > 1
-            else f"It came with a checkpoint or the initial weights, or from {UNSEEN}"
-        )
+        self.first = 1  # The first step that is watched.
         # For each weight, how many elements were -inf when it was first seen. Those are a mask.
         self._masked: Any = WeakIdKeyDictionary()
 
@@ -69,7 +63,12 @@ class TrainingState:
 
     def check_weights(self, site: Site, optimizer: Any = None) -> None:
         """Fail the first weight that is not finite. `optimizer` is one that has just stepped."""
-        origin = self._earlier
+        origin = f"It came with a checkpoint or the initial weights, or from {UNSEEN}"
+        if self.first > 1:
+            origin = (
+                f"It came in before step {self.first}, the first that is watched. Watch earlier "
+                "--steps"
+            )
         if optimizer is not None:
             origin = f"It comes from the step of {type(optimizer).__name__}, in {UNSEEN}"
         for weight, masked in list(self._masked.items()):

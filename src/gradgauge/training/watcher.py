@@ -6,8 +6,9 @@ sends every operation through the subclass's dispatch mode and calls its `on_...
 
 import os
 import threading
+import warnings
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar, Self
 from weakref import WeakKeyDictionary
@@ -30,7 +31,7 @@ from gradgauge.core.torch_internals import (
 )
 from gradgauge.training.capturing import Capturer
 from gradgauge.training.settings import Settings
-from gradgauge.training.sites import Sites, is_a_wrapper
+from gradgauge.training.sites import Sites, is_a_wrapper, unwrapped
 
 _running = threading.Lock()
 
@@ -72,6 +73,7 @@ class Watcher:
         self.capturer = Capturer(settings.save_inputs, self.out)
         self.hooks, self.while_watching = ExitStack(), ExitStack()
         self.steps = WeakKeyDictionary[Any, int]()  # Of each optimizer, so far.
+        self.taken = 0  # The most that any has taken, even one that is gone.
         self._outermost: list[Any] = []  # One optimizer's step may call another's, or its own.
         self.has_failed = False  # Whether an exception has ended the training.
         self._entered = self._finished = False
@@ -109,9 +111,13 @@ class Watcher:
             raise UsageError("another audit or recording is running in this process")
         self.hooks.callback(_running.release)
         self._thread = threading.current_thread()
-        self.hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
-        self.hooks.enter_context(register_optimizer_step_post_hook(self._after_step))
-        self._begin(1)
+        warnings.filterwarnings(
+            "ignore", "Using `torch.compile.module.` when there are global hooks"
+        )
+        before, after = map(torch.compiler.disable, (self._before_step, self._after_step))
+        self.hooks.enter_context(register_optimizer_step_pre_hook(before))
+        self.hooks.enter_context(register_optimizer_step_post_hook(after))
+        self.begin(1)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -119,14 +125,9 @@ class Watcher:
         with self.hooks:
             self.finish()
 
-    @property
-    def taken(self) -> int:
-        return max(self.steps.values(), default=0)
-
     def is_watched(self) -> bool:
         """Tell whether this thread's operations are seen now."""
-        ours = threading.current_thread().name.startswith("gradgauge")
-        return self.watch.active and not ours and innermost_mode() is not None
+        return self.watch.active and not _is_our_thread() and innermost_mode() is not None
 
     def finish(self) -> None:
         was_watching, self.watch.watching = self.watch.watching, False
@@ -137,8 +138,7 @@ class Watcher:
             self.on_finish(was_watching)
 
     def _doubt_if_on_another_thread(self) -> None:
-        thread = threading.current_thread()
-        other = thread is not self._thread and not thread.name.startswith("gradgauge")
+        other = threading.current_thread() is not self._thread and not _is_our_thread()
         if self.watch.active and other and not self.is_watched():
             self.watch.doubt(
                 "the script trains on another Python thread, whose operations the "
@@ -151,12 +151,11 @@ class Watcher:
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Return the step's arguments. The first of them is the optimizer."""
-        if self.watch.forked or self._finished:
+        if self.watch.forked or self._finished or _is_our_thread():
             return None
-        self.before_any_step(optimizer)
         self._doubt_if_on_another_thread()
-        if not self._outermost and self.watch.active:
-            if self.steps.get(optimizer, 0) >= self.settings.last:
+        if not self._outermost:
+            if self.watch.active and self.steps.get(optimizer, 0) >= self.settings.last:
                 self.finish()  # Another optimizer takes fewer steps.
                 return None
             if callable(kwargs.get("closure")):
@@ -180,37 +179,42 @@ class Watcher:
         return watched
 
     def _start_stepping(self, optimizer: Any) -> None:
-        self.watch.stepping = True
-        self.sites.note_state(optimizer)
-        self.capturer.of_optimizer(optimizer)
-        self.before_step(optimizer)
+        self.before_any_step(optimizer)
+        if self.watch.active:
+            self.watch.stepping = True
+            self.sites.note_state(optimizer)
+            self.capturer.of_optimizer(optimizer)
+            self.before_step(optimizer)
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
-        if self.watch.forked or not self._outermost or (self._outermost.pop() and self._outermost):
+        if self.watch.forked or _is_our_thread() or not self._outermost:
+            return
+        self._outermost.pop()
+        if self._outermost:
             return
         if self.watch.active:
             self.after_step(optimizer)
         self.watch.stepping = False
         self.steps[optimizer] = self.steps.get(optimizer, 0) + 1
+        self.taken = max(self.taken, self.steps[optimizer])
         if min(self.steps.values()) >= self.settings.last:
             self.finish()
         elif (step := self.taken + 1) > self.watch.step and not self._finished:
             if self.watch.watching and step <= self.settings.last:
                 self.sites.forget_graph()
                 self.between_steps()
-            self._begin(min(step, self.settings.last))
+            self.begin(min(step, self.settings.last))
         self._switch_mode()
 
-    def _begin(self, step: int) -> None:
+    def begin(self, step: int) -> None:
         self.watch.begin_step(step)
         if step >= self.settings.first and not self.watch.watching:
             self.watch.watching = True
             enter = self.while_watching.enter_context
-            with suppress(RuntimeError):  # As inside compiled code. Only `fullgraph` needs this.
-                enter(torch.compiler.set_stance("force_eager"))
             enter(intercepting_backward(self._backward))
-            enter(modules.register_module_forward_pre_hook(self._enter_module))
-            enter(modules.register_module_forward_hook(self._leave_module, always_call=True))
+            enter(modules.register_module_forward_pre_hook(_uncompiled(self._enter_module)))
+            leave = _uncompiled(self._leave_module)
+            enter(modules.register_module_forward_hook(leave, always_call=True))
             self.on_start()
         self._switch_mode()
 
@@ -225,6 +229,7 @@ class Watcher:
 
     def _enter_module(self, module: nn.Module, args: Any) -> None:
         if is_a_wrapper(module):
+            self.sites.name(unwrapped(module))  # A compiled module's own hooks are never called.
             return
         path, kwargs = self.sites.enter(module), keywords_of_hooked_call()
         if self.is_watched():
@@ -239,3 +244,18 @@ class Watcher:
             if self.is_watched():
                 self.on_leave(self.sites.paths[-1], output)
             self.sites.paths.pop()
+
+
+def _is_our_thread() -> bool:
+    return threading.current_thread().name.startswith("gradgauge")
+
+
+def _uncompiled(hook: Callable[..., None]) -> Callable[..., None]:
+    """Return a module hook that leaves no trace in compiled code, and breaks none of its graphs."""
+    eager = torch.compiler.disable(hook)
+
+    def outside(*args: Any) -> None:
+        if not torch.compiler.is_compiling():
+            eager(*args)
+
+    return outside

@@ -82,7 +82,10 @@ class FunctionDriver(Driver[FunctionRoutine]):
         if derived and (reason := self._why_not(variant)):
             return [Check.unchecked("value", reason)]
         try:
-            if self.workload.calling.draws and not self._runs.draws_like_the_oracle(variant):
+            on_a_card = self.device.name != "cpu" and self._runs.random
+            if (self.workload.calling.draws or on_a_card) and not self._runs.draws_like_the_oracle(
+                variant
+            ):
                 return [Check.unchecked("value", "it draws other random numbers than the oracle")]
             return super().checks(variant, thorough=thorough)
         except Exception as error:
@@ -126,7 +129,10 @@ class FunctionDriver(Driver[FunctionRoutine]):
 
     def check(self, variant: Variant) -> list[Check]:
         if (timed := self._timed.get(variant.name)) and timed.outcome:
-            return self._check_outcome(variant, timed.outcome) + timed.checks
+            outcome = (
+                self._runs.perform(variant)[1] if self._runs.has_free_choices else timed.outcome
+            )
+            return self._check_outcome(variant, outcome) + timed.checks
         return self._check_outcome(variant, self._runs.perform(variant)[1])
 
     def check_thoroughly(self, variant: Variant) -> list[Check]:
@@ -200,7 +206,7 @@ class FunctionDriver(Driver[FunctionRoutine]):
         bound = self._runs.bind(variant) if self.call.state else bound
         bound.upstream.clear()
         self._runs.seed()
-        with warnings.catch_warnings(record=True) as caught:
+        with warnings.catch_warnings(record=True) as caught, self._runs.settling():
             warnings.simplefilter("always")
             same = identical(first, bound.run())
         messages = (str(each.message) for each in caught)
@@ -232,7 +238,8 @@ class FunctionDriver(Driver[FunctionRoutine]):
             return [Check.that(_SECOND, True, "")]
         not_offered = [Check.unchecked(_SECOND, "it is not offered")]
         try:
-            got = _hessian_product(self._runs.bind(variant), self._runs.seed)
+            with self._runs.settling():
+                got = _hessian_product(self._runs.bind(variant), self._runs.seed)
         except Exception as error:
             raises = Check(_SECOND, WORST, f"raises {explain(error)}", remark=_REMEDY)
             return not_offered if refuses_second_derivatives(error) else [raises]

@@ -18,6 +18,7 @@ from gradgauge.numerics.comparison import EMPTY, grade
 from gradgauge.numerics.formats import FLOAT8_DTYPES, coarsest, compute_dtype, is_narrow
 from gradgauge.numerics.noise import Noise
 from gradgauge.numerics.oracle import Answers, AsWritten, Oracle, Result
+from gradgauge.numerics.products import Shortened
 from gradgauge.subjects.function.autodiff import Differentiator, Outcome
 from gradgauge.subjects.function.runs import FunctionRuns
 
@@ -249,8 +250,13 @@ class Grader:
         precisions = dict.fromkeys(answers, shown)
         # A subject's own roundings excuse nothing, but it may work in any dtype that it shows.
         if self._runs.routine.oracle_is_subject:
-            return AsWritten({}, precisions, trace.upcasts)
-        precisions |= {name: trace.precision(x) for name, x in floats.items()}
+            answers = {}
+        else:
+            precisions |= {name: trace.precision(x) for name, x in floats.items()}
+        if shown == torch.float32 and any(map(self._runs.device.reduced_precision, trace.products)):
+            with Shortened(self._runs.device.reduced_precision):
+                answers = self._runs.as_oracle(self._act)
+            precisions = dict.fromkeys(precisions, torch.float16)  # It has as many digits.
         return AsWritten(self._as_tensors(answers), precisions, trace.upcasts)
 
     def _as_tensors(self, answers: Answers) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -18,6 +18,7 @@ from gradgauge.declarations.routine import FunctionRoutine
 from gradgauge.declarations.variant import Variant, with_state
 from gradgauge.declarations.workload import Calling, Workload
 from gradgauge.devices import Device
+from gradgauge.devices.settled import Settled
 from gradgauge.numerics.arithmetic import Trace, in_float64, uncompiled
 from gradgauge.numerics.formats import compute_dtype
 from gradgauge.numerics.noisy import Rounding
@@ -51,6 +52,18 @@ class FunctionRuns:
             if tensor.requires_grad or {path, path.partition("[")[0]} & {*self.routine.gradients}
         }
 
+    @cached_property
+    def _settled(self) -> Settled:
+        return Settled()
+
+    @property
+    def has_free_choices(self) -> bool:
+        """Whether the oracle has drawn or ordered anything that a card would do in another way."""
+        return self._settled.mattered
+
+    def settling(self) -> AbstractContextManager[Any]:
+        return self._settled if self.has_free_choices else nullcontext()
+
     def seed(self) -> None:
         self.device.seed(self.random_seed + self.chance)
 
@@ -75,6 +88,13 @@ class FunctionRuns:
             self._distract(bound.run)
             bound.refill(self.call)
         self.seed()
+        with self.settling():
+            return self._perform(variant, bound)
+
+    def _perform(
+        self, variant: Variant, bound: Differentiator
+    ) -> tuple[Differentiator, Outcome, list[Tensor]]:
+        order = self.workload.calling.order
         random_state, outcome = self.device.random_state(), bound.forward()
         if order == "two_forwards":
             self._distract(self.bind(variant, self._other_values()).forward)
@@ -106,7 +126,11 @@ class FunctionRuns:
                     rounding.perturb(x, dtype, keeps_zeros=is_a_buffer)
         dtypes = self._random_dtypes(act, call) if self.random else ()
         self.seed()
-        with in_float64(dtypes, rounding) if example else nullcontext():
+        on_a_card = example and self.device.name != "cpu"
+        with (
+            self._settled if on_a_card else nullcontext(),
+            in_float64(dtypes, rounding) if example else nullcontext(),
+        ):
             return act(bound)
 
     def traced(
@@ -117,7 +141,7 @@ class FunctionRuns:
         assert isinstance(oracle, Variant)
         bound = self.bind(oracle, call, "cpu")
         self.seed()
-        with uncompiled(), Trace() as trace:
+        with uncompiled(), self.settling(), Trace() as trace:
             return act(bound), trace
 
     def _random_dtypes(self, act: Callable[[Differentiator], Any], call: Call) -> list[torch.dtype]:
@@ -141,9 +165,12 @@ class FunctionRuns:
             assert isinstance(each, Variant)
             bound = self.bind(each)
             self.seed()
-            bound.forward()
+            before = self.device.random_state()
+            with self.settling():
+                bound.forward()
             states.append(self.device.random_state())
-        return identical(*states)
+        # What a fused kernel draws from the card's own generator, the oracle cannot draw.
+        return identical(*states) and identical(before[1:], states[-1][1:])
 
     def _other_values(self) -> Call:
         example = self.routine.from_example

@@ -13,9 +13,16 @@ from gradgauge.subjects.driver import Driver
 
 @dataclass(frozen=True, kw_only=True)
 class RecordedRoutine(Routine):
-    """Its `oracle` takes no arguments, and finds the operator or the Function."""
+    """Its `oracle` takes no arguments, and finds the operator or the Function.
+
+    Args:
+        recorded_on: In an audit, the device that made the call. The case itself is on the CPU.
+        on_cpu: The paths of the tensors that stay on the CPU, whatever the device.
+    """
 
     oracle: Callable[[], Any]
+    recorded_on: str = ""
+    on_cpu: Collection[str] = ()
 
     def __post_init__(self) -> None:
         """Its name is torch's or the user's, and may hold dots."""
@@ -27,14 +34,10 @@ class OperationRoutine(RecordedRoutine):
 
     Args:
         observed: What it gave in the training step. Without that, it runs again.
-        observed_on_cpu: Whether the CPU's own kernel gave that.
-        on_cpu: The paths of the tensors that stay on the CPU, whatever the device.
         reduced_precision: The name of a mode such as TF32 that lets it round its inputs.
     """
 
     observed: Mapping[str, Any] | None = None
-    observed_on_cpu: bool = False
-    on_cpu: Collection[str] = ()
     reduced_precision: str = ""
 
 
@@ -46,11 +49,21 @@ class DerivativeRoutine(RecordedRoutine):
     """
 
 
+@dataclass(frozen=True, kw_only=True)
+class FusedRoutine(RecordedRoutine):
+    """Work whose operations the dispatcher does not see. Its `oracle` gives a `Fused`."""
+
+
 RecordedT = TypeVar("RecordedT", bound=RecordedRoutine, covariant=True)
 
 
 class RecordedDriver(Driver[RecordedT]):
     compares_bits = False  # The call must run as it did in training.
+
+    @property
+    def _tested(self) -> str:
+        """The name of the device whose work is judged."""
+        return self.routine.recorded_on or self.device.name
 
     def _in_the_tested_dtype(self, made: Inputs | Call) -> Call:
         assert isinstance(made, Call)

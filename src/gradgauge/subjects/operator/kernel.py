@@ -7,7 +7,8 @@ and an operator that only moves or chooses values gets no such allowance at all.
 
 A kernel may also hold its plain numbers, such as a learning rate, in float32 or in the tensors'
 dtype. That moves every element the same way, and as noise it would hide any small gain. Instead,
-each way to hold them has an exact answer of its own, and a result is judged by the nearest.
+each way to hold them has an exact answer of its own, and a result is judged by the nearest. The
+same goes for the conventions of its device, such as another statistic among its results.
 """
 
 import math
@@ -15,6 +16,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -24,16 +26,17 @@ from gradgauge.core.call import Call
 from gradgauge.core.snapshots import widened
 from gradgauge.core.tensors import finite_l2, in_blocks, l2, masked_places
 from gradgauge.core.torch_internals import leaves, map_leaves
+from gradgauge.devices.oracles.formula import Formula
 from gradgauge.numerics.checks import Check
 from gradgauge.numerics.formats import compute_dtype, unit_roundoff
 from gradgauge.numerics.noise import typical
 from gradgauge.numerics.noisy import Rounding, is_exact, scatters
 from gradgauge.numerics.oracle import Answers, AsWritten, Oracle, Result
+from gradgauge.numerics.products import REDUCED, cut_short
 from gradgauge.numerics.screen import screen
 from gradgauge.subjects.operator import replay
+from gradgauge.subjects.operator.formulas import formulas_for
 
-# For each mode that lets a product round its float32 inputs, a dtype with as many digits.
-_REDUCED = {"TF32": torch.float16, "HF32": torch.float16, "bfloat16": torch.bfloat16}
 _MAKES_WEIGHTS = re.compile(r"_?(upsample_(?!nearest)|embedding_bag)")
 # A pass gets a warning beyond this error, if a reduced precision or a long sum explains it.
 _NOTABLE_ERROR, _LONG_SUM = 1e-4, 4096
@@ -48,15 +51,19 @@ class Kernel:
         call: Its arguments, on the CPU.
         dtype: The narrowest dtype among its inputs and results.
         reduced_precision: The name of a mode such as TF32 that lets it round its inputs.
+        device: The name of the device whose kernel it is.
     """
 
     def __init__(
-        self, operation: Any, call: Call, dtype: torch.dtype, reduced_precision: str
+        self, operation: Any, call: Call, dtype: torch.dtype, reduced_precision: str, device: str
     ) -> None:
+        formulas = formulas_for(operation, device)
+        usual = [] if any(not each.convention for each in formulas) else [None]
+        self._formulas: list[Formula | None] = [*usual, *formulas]
         self._operation, self._call = operation, replay.with_dtype_defaults(operation, call)
         self._dtype, self._mode, self._tensors = dtype, reduced_precision, call.tensors()
-        self._oracles: dict[str, Oracle] = {}
-        self.exact = next(self._each_oracle()).exact
+        self._oracles: dict[object, Oracle] = {}
+        self.exact = next(self._each_oracle())[0].exact
 
     def screen(self, name: str, got: Tensor) -> Check | None:
         """Return a pass if the result is plainly right."""
@@ -74,27 +81,33 @@ class Kernel:
             x = answers[name]
             return x if left_out is None else x.masked_fill(left_out, math.nan)
 
-        oracle = min(self._each_oracle(), key=lambda each: _distance(got, each.exact[name]))
+        oracle, formula = min(self._each_oracle(), key=lambda x: _distance(got, x[0].exact[name]))
         adds = scatters(self._operation)
         elements = sum(map(Tensor.numel, self.exact.values()))
         result = Result(
             name, got, pick, self._start(name), 1 + adds, may_cancel=adds, pooled=True,
             most_runs=max(_NOISY_ELEMENTS / max(elements, 1), 2),
         )  # fmt: skip
-        return self._with_warning(oracle.judge(result), got)
+        check = oracle.judge(result)
+        if formula and formula.warning and check.passed:
+            return replace(check, remark=formula.warning)
+        return self._with_warning(check, got)
 
-    def _each_oracle(self) -> Iterator[Oracle]:
-        """Yield an oracle for each way to hold the plain numbers, with the usual way first."""
+    def _each_oracle(self) -> Iterator[tuple[Oracle, Formula | None]]:
+        """Yield an oracle for each formula and way to hold the plain numbers, the usual first."""
         seen = set()
-        for dtype in (compute_dtype(self._dtype), torch.float64, self._dtype):
+        dtypes = (compute_dtype(self._dtype), torch.float64, self._dtype)
+        for formula, dtype in product(self._formulas, dtypes):
             inputs = map_leaves(partial(_held_in, dtype), self._call.inputs)
-            numbers = str([float(x) for x in leaves(inputs) if _is_a_number(x)])
-            if numbers not in self._oracles:
+            key = formula, str([float(x) for x in leaves(inputs) if _is_a_number(x)])
+            if key not in self._oracles:
                 call = self._call.replacing(inputs)
-                self._oracles[numbers] = _oracle(self._operation, call, self._dtype, self._mode)
-            if numbers not in seen:
-                seen.add(numbers)
-                yield self._oracles[numbers]
+                self._oracles[key] = _oracle(
+                    self._operation, call, self._dtype, self._mode, formula
+                )
+            if key not in seen:
+                seen.add(key)
+                yield self._oracles[key], formula
 
     def _start(self, name: str) -> Tensor | None:
         """Return what an overwritten tensor held before, if most of that is still in it."""
@@ -114,19 +127,22 @@ class Kernel:
         return check
 
 
-def _oracle(operation: Any, call: Call, dtype: torch.dtype, mode: str) -> Oracle:
-    tensors, reduced = call.tensors().values(), _REDUCED.get(mode)
+def _oracle(
+    operation: Any, call: Call, dtype: torch.dtype, mode: str, formula: Formula | None
+) -> Oracle:
+    in_float64 = partial(replay.in_float64, operation, formula=formula.compute if formula else None)
+    tensors, reduced = call.tensors().values(), REDUCED.get(mode)
 
     def run(rounding: Rounding | None = None) -> Answers:
         of_inputs = rounding if rounding and (rounding.untie or not is_exact(operation)) else None
         wide = (_input(x, of_inputs, reduced) for x in tensors)
-        return replay.in_float64(operation, call.with_tensors(wide), rounding)
+        return in_float64(call.with_tensors(wide), rounding)
 
     def as_written() -> AsWritten:
         answers: Answers = {}
         if reduced:  # A card may cut its inputs short, which is worse than rounding them.
-            cut = (widened(_cut_short(x, reduced)) for x in tensors)
-            answers = replay.in_float64(operation, call.with_tensors(cut))
+            cut = (widened(cut_short(x, reduced)) for x in tensors)
+            answers = in_float64(call.with_tensors(cut))
         elif _MAKES_WEIGHTS.match(operation.__name__):
             answers = {name: _with_rounded_weights(x, tensors, dtype) for name, x in exact.items()}
         indices = (name for name, x in exact.items() if not _is_inexact(x))
@@ -178,8 +194,3 @@ def _held_in(dtype: torch.dtype, x: Any) -> Any:
     if not held.isfinite():
         return x
     return held.to(x.dtype) if isinstance(x, Tensor) else held.item()
-
-
-def _cut_short(x: Tensor, dtype: torch.dtype) -> Tensor:
-    dropped = round(unit_roundoff(dtype) / unit_roundoff(torch.float32))
-    return (x.view(torch.int32) & -dropped).view(x.dtype) if x.dtype == torch.float32 else x

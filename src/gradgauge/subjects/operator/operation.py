@@ -19,7 +19,7 @@ from gradgauge.subjects.operator.kernel import Kernel
 from gradgauge.subjects.operator.sandbox import NotReplayable
 
 INHERITED = "it inherits NaN or infinity"
-_SAME_KERNEL = "it has only float64 or integers, so on the CPU its replay is the same kernel"
+SAME_KERNEL = "it has only float64 or integers, so on the CPU its replay is the same kernel"
 
 
 class OperationDriver(RecordedDriver[OperationRoutine]):
@@ -29,7 +29,7 @@ class OperationDriver(RecordedDriver[OperationRoutine]):
         try:
             if not self._why_not:
                 reduced = self.routine.reduced_precision
-                self._kernel = Kernel(self.target, self.call, self.dtype, reduced)
+                self._kernel = Kernel(self.target, self.call, self.dtype, reduced, self._tested)
                 self._expected = dict(self._kernel.exact)
         except NotReplayable as error:
             self._why_not = str(error)
@@ -41,13 +41,13 @@ class OperationDriver(RecordedDriver[OperationRoutine]):
         results = routine.observed
         if results is None:
             results = replay.on_device(self.target, self.call, self.device.place, routine.on_cpu)
-        results = replay.comparable(self.target, dict(results))
+        results = replay.comparable(self.target, self.call, dict(results))
         first, *others = checks = self._judge(results)
         if routine.observed is None:
             return checks
         failed = not all(check.passed for check in checks)
-        if routine.observed_on_cpu and not (failed or self._why_not or self._rounds(results)):
-            return [Check.unchecked("value", _SAME_KERNEL)]
+        if self._tested == "cpu" and not (failed or self._why_not or self._rounds(results)):
+            return [Check.unchecked("value", SAME_KERNEL)]
         return [replace(first, msprobe_grade=self._msprobe_grade(results, failed) or None), *others]
 
     def _rounds(self, results: replay.Results) -> bool:
@@ -63,7 +63,7 @@ class OperationDriver(RecordedDriver[OperationRoutine]):
         graded = {name: results[name] for name in want if results[name].is_floating_point()}
         if not graded or (dtype := narrowest_dtype(graded)) == "float64":
             return ""
-        benchmark = results if self.routine.observed_on_cpu else self._on_the_cpu()
+        benchmark = results if self._tested == "cpu" else self._on_the_cpu()
         if benchmark is results or identical(benchmark, results):
             if not failed:
                 return GRADES[0]
@@ -78,7 +78,7 @@ class OperationDriver(RecordedDriver[OperationRoutine]):
         with suppress(RuntimeError):
             if self.target.namespace == "aten":
                 return replay.comparable(
-                    self.target, replay.on_device(self.target, self.call, "cpu")
+                    self.target, self.call, replay.on_device(self.target, self.call, "cpu")
                 )
         return {}
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from gradgauge.core.call import Call, named_leaves
 from gradgauge.core.snapshots import placed, widened
 from gradgauge.core.torch_internals import decomposition, leaves, schema_arguments, written_names
+from gradgauge.devices.oracles.formula import Unsupported
 from gradgauge.numerics.arithmetic import Float64
 from gradgauge.numerics.noisy import Rounding
 from gradgauge.subjects.operator.sandbox import NotReplayable, Sandbox, communicates, sandboxed
@@ -18,7 +19,7 @@ AFTER = " after the call"
 Results = dict[str, Tensor]  # What it returns and what it overwrites, by the names of their checks.
 # These name a dtype or a device that a replay does not have.
 SWITCHES = ("half_to_float", "pin_memory")
-_RANDOM = "it draws random numbers"
+RANDOM = "it draws random numbers"
 
 
 def _eigenpairs(values: Tensor, vectors: Tensor) -> Results:
@@ -48,6 +49,31 @@ _UNIQUE_PARTS: dict[str, Callable[..., Results]] = {
 }
 
 
+def _in_order(given: dict[str, Any], results: Results) -> Results:
+    if given["sorted"]:
+        return results
+    (first, values), (second, indices) = results.items()
+    order = indices.argsort(given["dim"])
+    return {first: values.gather(given["dim"], order), second: indices.gather(given["dim"], order)}
+
+
+def _summed_over_broadcasts(given: dict[str, Any], results: Results) -> Results:
+    shapes = {"value[0]": given["self"].shape, "value[1]": given["other"].shape}
+    return {
+        name: x.reshape(shape) if x.numel() == shape.numel() else _summed(x, shape)
+        for name, x in results.items()
+        for shape in [shapes[name]]
+    }
+
+
+def _summed(x: Tensor, shape: torch.Size) -> Tensor:
+    return x.double().sum_to_size(shape).to(x.dtype)
+
+
+# So are the order of unsorted results, and whether a gradient is left for autograd to sum.
+_FREE_ARRANGEMENTS = {"aten.topk": _in_order, "aten.matmul_backward": _summed_over_broadcasts}
+
+
 def call_of(operation: Any, args: Any, kwargs: Mapping[str, Any]) -> Call:
     return Call(dict(zip(_defaults(operation), args, strict=False)), dict(kwargs))
 
@@ -70,8 +96,10 @@ def results_of(operation: Any, call: Call, value: Any) -> Results:
     return found | {path + AFTER: x for path, x in after.items()}
 
 
-def comparable(operation: Any, results: Results) -> Results:
+def comparable(operation: Any, call: Call, results: Results) -> Results:
     """Replace the results that a kernel may choose freely by what they have to multiply out to."""
+    if free := _FREE_ARRANGEMENTS.get(str(operation.overloadpacket)):
+        return free(_defaults(operation) | call.inputs, results)
     unique = _UNIQUE_PARTS.get(str(operation.overloadpacket))
     if unique is None:
         return results
@@ -84,18 +112,21 @@ def comparable(operation: Any, results: Results) -> Results:
 
 def draws(operation: Any, call: Call) -> bool:
     """Tell whether the call draws random numbers."""
+    names = _defaults(operation)
+    if "keep_prob" in names or "dropout_p" in names:  # Attention, or its backward pass.
+        given = names | call.inputs
+        return bool(given.get("keep_prob", 1) != 1 or given.get("dropout_p"))
     if torch.Tag.nondeterministic_seeded not in operation.tags:
         return False
-    # Attention and recurrent layers have the tag even without dropout.
-    given = _defaults(operation) | call.inputs
-    return not any(given[name] == 0 for name in ("dropout_p", "dropout", "train") if name in given)
+    given = names | call.inputs  # Recurrent layers have the tag even without dropout.
+    return not any(given[name] == 0 for name in ("dropout", "train") if name in given)
 
 
 def why_not_replayable(operation: Any, call: Call) -> str:
     if communicates(operation):
         return "it communicates with other processes"
     if draws(operation, call):
-        return _RANDOM
+        return RANDOM
     if operation.overloadpacket in (torch.ops.aten.nextafter, torch.ops.aten.nextafter_):
         return "its answer depends on the dtype"
     return ""
@@ -118,19 +149,34 @@ def on_device(operation: Any, call: Call, place: str, on_cpu: Collection[str] = 
     return {name: x.cpu() for name, x in results_of(operation, call, value).items()}
 
 
-def in_float64(operation: Any, call: Call, rounding: Rounding | None = None) -> Results:
+def in_float64(
+    operation: Any,
+    call: Call,
+    rounding: Rounding | None = None,
+    formula: Callable[..., Any] | None = None,
+) -> Results:
     """Return the exact results of a call whose tensors are in double precision and may change.
 
-    With `rounding`, the operator has the errors of one operation, whatever code is behind it.
+    With `rounding`, the operator has the errors of one operation, whatever code is behind it. A
+    `formula` takes the place of the CPU's kernel.
     """
     inputs = {n: False if n in SWITCHES and x else x for n, x in call.inputs.items()}
-    call, run = call.replacing(inputs), partial(run_on_cpu, operation)
+    call = call.replacing(inputs)
+    run = partial(_by_formula, formula) if formula else partial(run_on_cpu, operation)
     args, kwargs = tuple(call.args.values()), dict(call.kwargs)
     if rounding is None:
         value = run(args, kwargs)
     else:
-        value = rounding.operate(operation, args, kwargs, run, Float64(rounding=rounding))
-    return comparable(operation, results_of(operation, call, value))
+        value = rounding.operate(operation, args, kwargs, run, Float64(rounding=rounding), formula)
+    return comparable(operation, call, results_of(operation, call, value))
+
+
+def _by_formula(formula: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    with Sandbox((args, kwargs)):
+        try:
+            return formula(*args, **kwargs)
+        except Unsupported as error:
+            raise NotReplayable(str(error)) from None
 
 
 def run_on_cpu(operation: Any, args: Any, kwargs: Any) -> Any:
@@ -148,7 +194,7 @@ def run_on_cpu(operation: Any, args: Any, kwargs: Any) -> Any:
     with sandboxed(inputs):
         random_state, value = torch.get_rng_state(), code(*args, **kwargs)
         if not torch.equal(random_state, torch.get_rng_state()):
-            raise NotReplayable(_RANDOM)
+            raise NotReplayable(RANDOM)
     return value
 
 

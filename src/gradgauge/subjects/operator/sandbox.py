@@ -11,7 +11,9 @@ from torch import Tensor
 
 from gradgauge.core.seeds import random_state_kept
 from gradgauge.core.torch_internals import leaves, map_leaves, written_arguments
+from gradgauge.devices import Device
 from gradgauge.numerics.arithmetic import Float64, float64_by_default
+from gradgauge.numerics.noisy import Rounding
 
 OUT_OF_REACH = USES_OTHER_TENSORS, TAKES_A_MODULE = (
     "it uses a tensor that is none of its arguments",
@@ -28,24 +30,37 @@ def communicates(operation: Any) -> bool:
 
 
 class Sandbox(Float64):
-    """The code gets the CPU for every device, and may write only to tensors of its own."""
+    """The code may write only to tensors of its own.
 
-    def __init__(self, inputs: object) -> None:
-        super().__init__()
+    It gets float64, and the CPU for every device, unless it runs `as_written`.
+    """
+
+    def __init__(
+        self, inputs: object, rounding: Rounding | None = None, as_written: bool = False
+    ) -> None:
+        super().__init__(rounding=rounding)
         self._own = WeakSet(x.untyped_storage() for x in _dense(inputs))
+        self._as_written, self.written = as_written, WeakSet[Any]()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if communicates(func):
             raise NotReplayable("it communicates with other processes")
-        args, kwargs = map_leaves(_for_the_replay, (args, kwargs or {}))
+        kwargs = kwargs or {}
+        if not self._as_written:
+            args, kwargs = map_leaves(_for_the_replay, (args, kwargs))
         fresh = func is torch.ops.aten.lift_fresh.default
         written = list(map(id, leaves(written_arguments(func, args, kwargs))))
         given = [] if fresh else _dense((args, kwargs))
         for x in given:
             foreign = x.untyped_storage() not in self._own
-            if not x.is_cpu or (foreign and (x.requires_grad or id(x) in written)):
+            unreachable = not (x.is_cpu or self._as_written)
+            if unreachable or (foreign and (x.requires_grad or id(x) in written)):
                 raise NotReplayable(USES_OTHER_TENSORS)
-        result = super().__torch_dispatch__(func, types, args, kwargs)
+        self.written.update(x.untyped_storage() for x in given if id(x) in written)
+        if self._as_written:
+            result = func(*args, **kwargs)
+        else:
+            result = super().__torch_dispatch__(func, types, args, kwargs)
         self._own |= {x.untyped_storage() for x in _dense(result)} - {
             x.untyped_storage() for x in given
         }
@@ -53,10 +68,32 @@ class Sandbox(Float64):
 
 
 @contextmanager
-def sandboxed(inputs: object, *owners: Any) -> Iterator[None]:
+def sandboxed(inputs: object, *owners: Any, rounding: Rounding | None = None) -> Iterator[Sandbox]:
     """Every such run draws the same random numbers. `owners` are the classes whose code runs."""
-    with random_state_kept(), _variables_kept(owners), float64_by_default(), Sandbox(inputs):
-        yield
+    with (
+        random_state_kept(),
+        _variables_kept(owners),
+        float64_by_default(),
+        Sandbox(inputs, rounding) as sandbox,
+    ):
+        yield sandbox
+
+
+@contextmanager
+def on_its_own_device(device: Device, *owners: Any) -> Iterator[None]:
+    """Let a program's code run once more as it is, and leave the generators as they were."""
+    state = device.random_state()
+    device.activate()
+    # The card's own thread for backward passes may be the one that is waiting for this run.
+    with (
+        random_state_kept(),
+        _variables_kept(owners),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        try:
+            yield
+        finally:
+            device.set_random_state(state)
 
 
 @contextmanager

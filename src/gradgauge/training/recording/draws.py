@@ -1,6 +1,6 @@
 """Giving two runs the same random numbers, whatever their devices and their batching.
 
-A card draws other numbers than the CPU, so its draws are made on the CPU and copied over.
+A card draws other numbers than the CPU, so its draws are made on the CPU, by `devices.settled`.
 
 That is not enough for dropout, since a stream that is cut into micro-batches or ranks reaches the
 samples in another order. So a mask is not drawn from a stream. Each element is a hash of the step,
@@ -14,25 +14,18 @@ state that has been seen before. On the CPU the change is to a part of the state
 so that the number of dropout calls does not decide which batches the script draws.
 """
 
-import re
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradgauge.core.torch_internals import leaves, map_leaves, shift_initial_seed
+from gradgauge.core.torch_internals import shift_initial_seed
 from gradgauge.devices import is_card, name_of
 from gradgauge.results.recordings import DIGEST_MODULUS, Point
 from gradgauge.training.dispatching import Devices
 from gradgauge.training.recording import sketches
 
-_PLAIN_DRAW = re.compile(
-    r"aten\._?(rand|normal|uniform|bernoulli|multinomial|exponential|poisson|geometric|cauchy|"
-    r"log_normal|standard_gamma|sample_dirichlet|binomial)"
-)
 _TOKENS_IN_A_KEY, _VALUES_IN_A_KEY = 4, 16
 _SHIFT = 1 << 32
 
@@ -86,28 +79,6 @@ class Draws:
         facts = {"p": 1 - keep, "inside": 1.0}
         point = Point("draw", f"dropout {self._number}", facts=facts)
         return mask.view(shape), replace(point, digest=identity % DIGEST_MODULUS)
-
-    def on_the_host(self, func: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
-        """Make any other draw as the CPU would, if it can be made there."""
-        given = leaves((args, kwargs))
-        places = [getattr(x, "device", x) for x in given if isinstance(x, Tensor | torch.device)]
-        card = next((place for place in places if place.type != "cpu"), None)
-        own = any(isinstance(x, torch.Generator) and x.device.type != "cpu" for x in given)
-        if card is None or own or not _PLAIN_DRAW.match(str(func)):
-            return run()
-        originals: dict[int, Tensor] = {}
-
-        def to_host(x: Any) -> Any:
-            if isinstance(x, Tensor):
-                originals[id(copy := x.cpu())] = x
-                return copy
-            return torch.device("cpu") if isinstance(x, torch.device) else x
-
-        args, kwargs = map_leaves(to_host, (args, kwargs))
-        drawn = func(*args, **kwargs)
-        if (target := originals.get(id(drawn))) is None:
-            return drawn.to(card)
-        return (target if target.shape == drawn.shape else target.resize_(drawn.shape)).copy_(drawn)
 
     def _take_state(self, like: Tensor) -> int:
         """Return a hash of the generator's state, and change that state."""

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import wraps
 from typing import Any
@@ -52,6 +53,8 @@ class Recorder(Watcher):
         self._has_stepped = False
 
     def on_start(self) -> None:
+        with suppress(RuntimeError):  # As inside compiled code. Only `fullgraph` needs this.
+            self.while_watching.enter_context(torch.compiler.set_stance("force_eager"))
         clipping = self._guarded(self._parameters.clipping)
         self.while_watching.enter_context(observing_clipping(clipping))
 

@@ -32,9 +32,11 @@ from gradgauge.core.torch_internals import (
     running_node,
     schema_arguments,
 )
+from gradgauge.devices import name_of, settled
 from gradgauge.numerics import policy
 from gradgauge.results.recordings import DIGEST_MODULUS, REDRAWN, Point, Step
 from gradgauge.subjects.operator import replay
+from gradgauge.subjects.operator.formulas import formulas_for
 from gradgauge.training.dispatching import (
     ALLOCATES,
     LOSS,
@@ -130,13 +132,11 @@ class Twin(TorchDispatchMode):
             return self._pass_on(func, args, func(*args, **kwargs))
         if any(map(has_no_values, _tensors((args, kwargs)))):
             return func(*args, **kwargs)
+        if settled.is_a_fused_dropout(func, args):
+            with self:
+                return settled.plain_dropout(func, args)
         call = replay.call_of(func, args, kwargs)
-        if replay.draws(func, call):
-            return self._draw(func, call)
-        if func is _aten.native_dropout_backward.default and args[1].dtype == torch.bool:
-            with self:  # A card's own kernel may expect its mask as bits.
-                return args[0] * args[1] * args[2]
-        return self._follow(func, call)
+        return self._draw(func, call) if replay.draws(func, call) else self._follow(func, call)
 
     @property
     def _is_inside(self) -> bool:
@@ -284,6 +284,9 @@ class Twin(TorchDispatchMode):
                 continue
             if isinstance(want, Tensor) and want.shape == got.shape:
                 self._keep(func, got, want, inputs)
+            elif "matmul_backward" in name and isinstance(want, Tensor):
+                # Autograd sums this over its broadcast axes, which the formula has done already.
+                self.shadows.take(got, want.expand(got.shape) * (want.numel() / got.numel()))
             elif not number:  # What a kernel keeps for its backward pass is its own affair.
                 self.step.kinks = self.step.flipped = True
                 return False
@@ -304,6 +307,9 @@ class Twin(TorchDispatchMode):
                 kwargs["dtype"] = wide(results[0].dtype)
             elif args and isinstance(args[0], Tensor):  # Integers would give the default dtype.
                 args = (args[0].double(), *args[1:])
+        device = name_of(next((x.device for x in results if not x.is_cpu), torch.device("cpu")))
+        if formula := next((f for f in formulas_for(func, device) if not f.convention), None):
+            return formula.compute(*args, **kwargs)
         if func.namespace == "aten":
             try:
                 return func(*args, **kwargs)
@@ -334,11 +340,6 @@ class Twin(TorchDispatchMode):
 
     def _draw(self, func: Any, call: Call) -> Any:
         args, kwargs = tuple(call.args.values()), call.kwargs
-        if func is _aten.native_dropout.default:
-            keep = 1 - args[1]
-            with self:
-                mask = torch.empty_like(args[0], dtype=torch.bool).bernoulli_(keep)
-                return args[0] * mask * ratio(1, keep) if keep else args[0] * 0, mask
         inside, line = self._is_inside, self.here()
         if not inside:  # It is for the next batch.
             self.begin_step_if_due()
@@ -355,7 +356,7 @@ class Twin(TorchDispatchMode):
             return value
         inputs = _tensors(call.inputs)
         trails = [] if _written(func) else self._trails_of(func, call, inputs)
-        value = self.draws.on_the_host(func, args, kwargs, lambda: func(*args, **kwargs))
+        value = settled.drawn_on_the_host(func, args, kwargs)
         results = [x for x in _tensors(value) if is_plain(x) and not has_no_values(x)]
         formats = set(map(format_of, results))
         trail = merged([*trails, *(Trail(leaf=each) for each in formats)], line, *formats)
