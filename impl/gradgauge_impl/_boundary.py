@@ -5,6 +5,7 @@ for the negative of its memory, wrap another tensor, or have had its storage fre
 """
 
 from collections.abc import Sequence
+from operator import is_
 
 import numpy as np
 import torch
@@ -142,6 +143,25 @@ class AddressTable:
         held = np.fromiter(map(UntypedStorage.nbytes, storages), np.int64, len(tensors))
         starts = np.fromiter(map(Tensor.storage_offset, tensors), np.int64, len(tensors))
         return bool((((starts + self._spans) * self._itemsizes <= held) | (self._spans == 0)).all())
+
+
+class ViewTable(AddressTable):
+    """The same for views of a buffer that we keep alive, whose layouts therefore need no guard."""
+
+    def __init__(self, buffer: Tensor, views: list[Tensor]) -> None:
+        super().__init__("a view", views)
+        self._storage, self._views = buffer.untyped_storage(), views
+        self._bytes = self._storage.nbytes()
+
+    def update(self, tensors: Sequence[Tensor], *, may_move: bool) -> bool:
+        same = self._storage.nbytes() == self._bytes and all(map(is_, tensors, self._views))
+        return same and self._locate(tensors) == self._known
+
+    def remaining(self) -> list[Tensor]:
+        """The views that still lie in the buffer."""
+        pairs = zip(self._views, self._known, strict=True)
+        intact = self._storage.nbytes() == self._bytes
+        return [view for view, address in pairs if intact and place(view) == address]
 
 
 def _span(tensor: Tensor) -> int:

@@ -11,11 +11,13 @@ import torch
 from benchmarks.grda import grda
 from benchmarks.rmsprop import rmsprop
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradgauge.devices import open_device
 from gradgauge.metrics.memory import peak_bytes
 from gradgauge_impl import GRDA, FusedRMSprop
 from gradgauge_impl.optim import chunks
+from gradgauge_impl.optim.batch import Batch
 from support import BACKENDS, DTYPES, checks_on, failures, randn
 
 RECIPES = {
@@ -134,6 +136,27 @@ def odd_layouts(make):
     return params
 
 
+def meddled_state_of_small_tensors(make):
+    params = [parameter(3, 3, seed=n) for n in range(4)] + [parameter(5)]
+    optimizer = make(params)
+    train(optimizer)
+    held = [[x for x in optimizer.state[p].values() if torch.is_tensor(x)] for p in params]
+    aliases = [x.data for own in held for x in own]  # noqa: F841
+    for x in held[0]:
+        x.data = x.data * 2
+    train(optimizer)
+    state = optimizer.state[params[1]]
+    state |= {name: x.T for name, x in state.items() if torch.is_tensor(x)}
+    train(optimizer)
+    params[2].grad = None
+    optimizer.step()
+    train(optimizer)
+    params[3].data = randn(3, 3, seed=9, dtype=torch.float64)
+    del optimizer.state[params[4]]
+    train(optimizer)
+    return params
+
+
 def shared_memory(make):
     first, second = parameter(9), parameter(9, seed=1)
     optimizer = make([first, second])
@@ -176,6 +199,7 @@ def scaled_gradients_with_an_overflow(make):
         replaced_data,
         cleared_and_moved_state,
         odd_layouts,
+        meddled_state_of_small_tensors,
         shared_memory,
         tied_model_with_scheduler_and_closure,
         scaled_gradients_with_an_overflow,
@@ -299,7 +323,7 @@ def test_a_bad_option_is_named(ours, lr):
 
 
 def test_the_kernel_is_the_default_and_is_never_silently_dropped(recipe, monkeypatch):
-    monkeypatch.setattr(torch, "_foreach_add_", None)
+    monkeypatch.setattr(Batch, "chunks", None)
     train(recipe[0]([parameter(3)], **recipe[2]))
     elsewhere = torch.zeros(3, device="meta", requires_grad=True)
     elsewhere.grad = torch.zeros_like(elsewhere)
@@ -398,3 +422,55 @@ def test_chunks_bound_the_portable_steps_memory_and_change_nothing(recipe, dtype
     chunked, peak = run()
     torch.testing.assert_close(chunked, whole)
     assert peak <= 5 * 4 * 512
+
+
+@pytest.mark.parametrize("shape", [(16,), (4, 4)])
+def test_a_portable_step_on_small_tensors_has_three_operations_over_lists(recipe, shape):
+    class Lists(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.count += any(isinstance(x, list) and len(x) == 100 for x in args)
+            return func(*args, **(kwargs or {}))
+
+    params = [parameter(*shape, dtype=torch.bfloat16) for _ in range(100)]
+    train(optimizer := recipe[0](params, **recipe[2], backend="portable"))
+    with Lists() as seen:
+        optimizer.step()
+    assert seen.count == (2 if recipe[0] is GRDA else 3)
+
+
+def test_packed_state_keeps_its_tensors_and_no_idle_one_holds_the_buffer(ours):
+    params = [parameter(8, seed=n) for n in range(50)]
+    train(optimizer := ours(params))
+    idle, busy = (next(filter(torch.is_tensor, optimizer.state[p].values())) for p in params[:2])
+    assert idle.untyped_storage().nbytes() == 50 * idle.nbytes
+    params[0].grad, before = None, (idle.clone(), busy.clone())
+    optimizer.step()
+    assert idle.untyped_storage().nbytes() == idle.nbytes
+    assert (torch.equal(idle, before[0]), torch.equal(busy, before[1])) == (True, False)
+
+
+@pytest.mark.parametrize("victim", range(3))
+def test_a_small_tensors_freed_storage_is_noticed(ours, victim):
+    train(optimizer := ours(params := [parameter(8), parameter(8)]))
+    state = next(filter(torch.is_tensor, optimizer.state[params[1]].values()))
+    (params[1], params[1].grad, state)[victim].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="freed or shrunk"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_packing_changes_no_result_and_resumes(ours, dtype, monkeypatch):
+    monkeypatch.setattr(chunks, "_ELEMENTS_PER_THREAD", 1024)  # For several runs in one pack.
+    together, apart = ([parameter(n % 30 + 1, dtype=dtype) for n in range(150)] for _ in range(2))
+    train(first := ours(together))
+    (resumed := ours(together)).load_state_dict(first.state_dict())
+    with torch.inference_mode():
+        resumed.step()
+    train(resumed)
+    for param in apart:
+        train(alone := ours([param]))
+        alone.step()
+        train(alone)
+    torch.testing.assert_close(together, apart)

@@ -19,15 +19,13 @@ def mode(logits: Tensor) -> Tensor:
     return index.where(best > -math.inf, NO_CLASS)
 
 
-def gumbel_noise(logits: Tensor, generator: torch.Generator | None) -> Tensor:
+def noise_mode(logits: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
+    """The choice, and the negative of its Gumbel noise."""
     uniform = uniform_like(logits.shape, logits, generator)
     # A uniform number can be exactly 0, and its noise of -inf would tie with the masked classes.
-    return uniform.clamp_min_(torch.finfo(logits.dtype).tiny).log_().neg_().log_().neg_()
-
-
-def noise_mode(logits: Tensor, noise: Tensor) -> Tensor:
+    handicap = uniform.clamp_min_(torch.finfo(logits.dtype).tiny).log_().neg_().log_()
     # Shift first, or a large offset would round the noise away.
-    return mode((logits - row_maximum(logits)).add_(noise))
+    return mode((logits - row_maximum(logits)).sub_(handicap)), handicap
 
 
 def sample(logits: Tensor, sample_shape: torch.Size, generator: torch.Generator | None) -> Tensor:

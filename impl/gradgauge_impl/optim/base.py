@@ -136,18 +136,18 @@ class BatchedOptimizer(Optimizer, ABC):
     ) -> list[Batch]:
         names = partial(self._buffer_names, group)
 
-        if index in self._plans:
-            batches = self._plans[index].batches(params, grads, states, names)
-            if batches is not None:
-                return batches
+        earlier = self._plans.get(index)
+        if earlier and (batches := earlier.batches(params, grads, states, names)) is not None:
+            return batches
 
         for param, grad, state in zip(params, grads, states, strict=True):
             _check_gradient(param, grad)
+            check_storage("a weight", param)
             self._complete_state(param, state, group)
             for name in names(param.dtype):
                 state[name] = _fitted(name, state[name], param)
         chosen = partial(choose, self._routine, self.backend)
-        plan = self._plans[index] = Plan(params, grads, states, names, chosen)
+        plan = self._plans[index] = Plan(params, grads, states, names, chosen, earlier)
         batches = plan.batches(params, grads, states, names)
         assert batches is not None
         return batches

@@ -1,11 +1,11 @@
 """Sorting a group's parameters into batches that one kernel or foreach call can update.
 
-Nothing is packed. A step works on the tensors that the parameters, gradients and state hold at
-that moment, so it cannot see stale data. Only the sorting is remembered, behind a guard.
+A step works on the tensors that the parameters, gradients and state hold at that moment, so it
+cannot see stale data. The sorting and the packing of small states are remembered, behind a guard.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -17,11 +17,12 @@ from torch import Tensor
 
 from gradgauge_impl._backend import Form
 from gradgauge_impl._boundary import AddressTable, is_addressable, place
+from gradgauge_impl.optim.chunks import GRAD, WEIGHT, Chunk, chunks
+from gradgauge_impl.optim.packs import Pack, is_packable
 from gradgauge_impl.optim.shards import is_distributed, local_part
 
 State = dict[str, Any]
 BufferNames = Callable[[torch.dtype], tuple[str, ...]]
-WEIGHT, GRAD = "weight", "gradient"
 
 
 class Kind(NamedTuple):
@@ -35,6 +36,7 @@ class Kind(NamedTuple):
     # Parameters that share memory take turns, in separate batches.
     turn: int
     distributed: bool
+    small: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,13 @@ class Batch:
     offsets: NDArray[np.int64]
     tables: dict[str, AddressTable]
     uploads: dict[str, Any]  # What a Triton kernel has on the device. It lasts as the plan does.
+    pack: Pack | None
+
+    def chunks(self, *, reads_weights: bool = True, as_one: bool = True) -> Iterator[Chunk]:
+        """For a portable step. `as_one` is whether the same numbers apply to every member."""
+        if self.pack and as_one:
+            return self.pack.chunks(self.tensors[WEIGHT], self.tensors[GRAD], reads_weights)
+        return chunks(self.tensors, int(self.offsets[-1]))
 
 
 class Plan:
@@ -60,6 +69,7 @@ class Plan:
         states: list[State],
         names: BufferNames,
         choose: Callable[..., Form],
+        earlier: "Plan | None",
     ) -> None:
         indices: defaultdict[Kind, list[int]] = defaultdict(list)
         turns: Counter[int] = Counter()
@@ -71,17 +81,21 @@ class Plan:
                 is_addressable(each, weight.device.type) and same_order(each, others[-1])
                 for each in (weight, *others)
             )
-            start = place(weight)
-            kind = Kind(
-                weight.device, param.dtype, form, aligned, turns[start], is_distributed(param)
-            )
+            start, distributed = place(weight), is_distributed(param)
+            # A Triton kernel is quicker if each tensor starts at a multiple of 16 bytes.
+            small = form != "triton" and not distributed and is_packable(weight, *others)
+            kind = Kind(weight.device, param.dtype, form, aligned, turns[start], distributed, small)
             indices[kind].append(index)
             turns[start] += start != 0
         self._count = len(params)
+        old = earlier.packs if earlier else []
         self._parts = [
-            _Part(kind, own, names(kind.dtype), params, grads, states)
+            _Part(kind, own, names(kind.dtype), (params, grads, states), old)
             for kind, own in indices.items()
         ]
+        self.packs: list[Pack] = [part.pack for part in self._parts if part.pack]
+        for pack in (pack for pack in old if pack not in self.packs):
+            pack.release()
 
     def batches(
         self, params: list[Tensor], grads: list[Tensor], states: list[State], names: BufferNames
@@ -109,15 +123,19 @@ class _Part:
         kind: Kind,
         indices: list[int],
         names: tuple[str, ...],
-        params: list[Tensor],
-        grads: list[Tensor],
-        states: list[State],
+        group: tuple[list[Tensor], list[Tensor], list[State]],
+        packs: list[Pack],
     ) -> None:
         self.kind, self.names, self._indices = kind, names, indices
         self._uploads: dict[str, Any] = {}
-        tensors = self._tensors(*(self._take(each) for each in (params, grads, states)))
+        params, grads, states = self._take(group[0]), self._take(group[1]), self._take(group[2])
+        tensors, self.pack = self._tensors(params, grads, states), None
         self._offsets = np.cumsum([0, *map(Tensor.numel, tensors[WEIGHT])], dtype=np.int64)
-        self._tables = {name: AddressTable(f"a {name}", each) for name, each in tensors.items()}
+        if kind.small and len(indices) > 1:
+            kept = next((pack for pack in packs if pack.holds(tensors)), None)
+            self.pack = kept or Pack(names, states, params)
+        own: Any = self.pack.tables if self.pack else {}
+        self._tables = {n: own.get(n) or AddressTable(f"a {n}", x) for n, x in tensors.items()}
 
     def batch(self, params: list[Tensor], grads: list[Tensor], states: list[State]) -> Batch | None:
         params, states = self._take(params), self._take(states)
@@ -126,7 +144,8 @@ class _Part:
             # A weight that has moved may now share its memory with another.
             if not table.update(tensors[name], may_move=name != WEIGHT):
                 return None
-        return Batch(self.kind, params, states, tensors, self._offsets, self._tables, self._uploads)
+        lasting = self._offsets, self._tables, self._uploads, self.pack
+        return Batch(self.kind, params, states, tensors, *lasting)
 
     def _take(self, items: list[Any]) -> list[Any]:
         return items if len(self._indices) == len(items) else [items[i] for i in self._indices]

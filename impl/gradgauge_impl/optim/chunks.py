@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from gradgauge_impl._boundary import PLAIN_TYPES
-from gradgauge_impl.optim.batch import Batch
 
+WEIGHT, GRAD = "weight", "gradient"
 # On a CPU, a chunk stays in the cache from one operation to the next.
 _ELEMENTS_PER_THREAD = 1 << 17
 # A card pays for every launch, so there the chunks are large and few.
@@ -22,24 +22,25 @@ class Chunk(NamedTuple):
     owners: Sequence[int]  # For each piece, its parameter's place in the batch.
 
 
-def chunks(batch: Batch) -> Iterator[Chunk]:
-    total = int(batch.offsets[-1])
-    if batch.kind.device.type == "cpu":
-        limit = _ELEMENTS_PER_THREAD * torch.get_num_threads()
-    else:
-        limit = max(_FEWEST_ELEMENTS_ON_A_CARD, total // _MOST_CHUNKS_ON_A_CARD)
-    if total <= limit:
-        yield Chunk(batch.tensors, range(len(batch.params)))
+def chunk_size(device: torch.device, total: int = 0) -> int:
+    if device.type == "cpu":
+        return _ELEMENTS_PER_THREAD * torch.get_num_threads()
+    return max(_FEWEST_ELEMENTS_ON_A_CARD, total // _MOST_CHUNKS_ON_A_CARD)
+
+
+def chunks(tensors: dict[str, list[Tensor]], total: int) -> Iterator[Chunk]:
+    if total <= (limit := chunk_size(tensors[WEIGHT][0].device, total)):
+        yield Chunk(tensors, range(len(tensors[WEIGHT])))
         return
 
     def chunk_of(pieces: list[Piece], owners: list[int]) -> Chunk:
         columns = map(list, zip(*pieces, strict=True))
-        return Chunk(dict(zip(batch.tensors, columns, strict=True)), owners)
+        return Chunk(dict(zip(tensors, columns, strict=True)), owners)
 
     pieces: list[Piece] = []
     owners: list[int] = []
     size = 0
-    for owner, whole in enumerate(zip(*batch.tensors.values(), strict=True)):
+    for owner, whole in enumerate(zip(*tensors.values(), strict=True)):
         for piece in _cut(whole, limit):
             if pieces and size + piece[0].numel() > limit:
                 yield chunk_of(pieces, owners)

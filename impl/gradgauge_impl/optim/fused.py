@@ -11,7 +11,8 @@ from torch import Tensor
 from gradgauge_impl import _triton
 from gradgauge_impl._boundary import AddressTable
 from gradgauge_impl._loading import kernels
-from gradgauge_impl.optim.batch import GRAD, WEIGHT, Batch
+from gradgauge_impl.optim.batch import Batch
+from gradgauge_impl.optim.chunks import GRAD, WEIGHT
 
 Array = NDArray[Any]
 

@@ -14,9 +14,9 @@ from gradgauge_impl._boundary import check_storage
 from gradgauge_impl._precision import widen
 from gradgauge_impl._torch_internals import disable_compiler
 from gradgauge_impl.optim.base import BatchedOptimizer, Group, require_saved, zeros_like_state
-from gradgauge_impl.optim.batch import GRAD, WEIGHT, Batch, State
-from gradgauge_impl.optim.chunks import chunks
-from gradgauge_impl.optim.foreach import cast_as
+from gradgauge_impl.optim.batch import Batch, State
+from gradgauge_impl.optim.chunks import GRAD, WEIGHT
+from gradgauge_impl.optim.foreach import cast_as, each
 from gradgauge_impl.optim.fused import run_kernel
 from gradgauge_impl.optim.shards import distributed_like, gathered, may_be_replicated
 
@@ -123,7 +123,8 @@ class GRDA(BatchedOptimizer):
         if batch.kind.form != "portable":
             run_kernel("grda", batch, [lr, *thresholds], ("accumulator",))
         else:
-            for tensors, owners in chunks(batch):
+            as_one = min(thresholds) == max(thresholds)
+            for tensors, owners in batch.chunks(reads_weights=False, as_one=as_one):
                 _portable_step(tensors, lr, [thresholds[owner] for owner in owners])
 
 
@@ -143,13 +144,13 @@ def _advance_thresholds(states: list[State], lr: float, c: float, mu: float) -> 
 
 def _portable_step(tensors: dict[str, list[Tensor]], lr: float, thresholds: list[float]) -> None:
     params, accumulators = tensors[WEIGHT], tensors["accumulator"]
-    torch._foreach_add_(accumulators, cast_as(tensors[GRAD], accumulators), alpha=-lr)
+    each("add_", accumulators, cast_as(tensors[GRAD], accumulators), alpha=-lr)
     # The soft threshold is A - clamp(A, -T, T). At full precision the weights are the scratch.
     weights = cast_as(params, accumulators)
-    torch._foreach_copy_(weights, accumulators)
-    torch._foreach_neg_(weights)
-    torch._foreach_clamp_max_(weights, thresholds)
-    torch._foreach_clamp_min_(weights, [-threshold for threshold in thresholds])
-    torch._foreach_add_(weights, accumulators)
+    each("copy_", weights, accumulators)
+    each("neg_", weights)
+    each("clamp_max_", weights, thresholds)
+    each("clamp_min_", weights, [-threshold for threshold in thresholds])
+    each("add_", weights, accumulators)
     if weights is not params:
-        torch._foreach_copy_(params, weights)
+        each("copy_", params, weights)

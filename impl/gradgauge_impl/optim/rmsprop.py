@@ -12,9 +12,9 @@ from gradgauge_impl._boundary import check_storage
 from gradgauge_impl._precision import compute_dtype, widen
 from gradgauge_impl._torch_internals import is_zero_tensor
 from gradgauge_impl.optim.base import BatchedOptimizer, Group, require_saved, zeros_like_state
-from gradgauge_impl.optim.batch import GRAD, WEIGHT, Batch, State
-from gradgauge_impl.optim.chunks import chunks
-from gradgauge_impl.optim.foreach import cast_as, copy_as
+from gradgauge_impl.optim.batch import Batch, State
+from gradgauge_impl.optim.chunks import GRAD, WEIGHT
+from gradgauge_impl.optim.foreach import cast_as, copy_as, each
 from gradgauge_impl.optim.fused import run_kernel
 from gradgauge_impl.optim.shards import is_distributed
 
@@ -150,7 +150,7 @@ class FusedRMSprop(BatchedOptimizer):
         if batch.kind.form != "portable":
             _fused_step(batch, group)
         else:
-            for chunk in chunks(batch):
+            for chunk in batch.chunks():
                 _portable_step(chunk.tensors, group)
         for state in batch.states:
             state["step"] += 1
@@ -195,31 +195,31 @@ def _portable_step(buffers: dict[str, list[Tensor]], group: Group) -> None:
 
     grads = cast_as(buffers[GRAD], spreads)
     if group["maximize"]:
-        grads = list(torch._foreach_neg(grads))
+        grads = each("neg", grads)
     if group["weight_decay"] != 0:
-        grads = list(torch._foreach_add(grads, weights, alpha=group["weight_decay"]))
+        grads = each("add", grads, weights, alpha=group["weight_decay"])
 
     if group["centered"]:
-        deviations = torch._foreach_sub(grads, buffers["grad_avg"])
-        torch._foreach_addcmul_(spreads, deviations, deviations, value=1 - alpha)
-        torch._foreach_mul_(spreads, alpha)
-        torch._foreach_add_(buffers["grad_avg"], deviations, alpha=1 - alpha)
+        deviations = each("sub", grads, buffers["grad_avg"])
+        each("addcmul_", spreads, deviations, deviations, value=1 - alpha)
+        each("mul_", spreads, alpha)
+        each("add_", buffers["grad_avg"], deviations, alpha=1 - alpha)
         del deviations
     else:
-        torch._foreach_mul_(spreads, alpha)
-        torch._foreach_addcmul_(spreads, grads, grads, value=1 - alpha)
+        each("mul_", spreads, alpha)
+        each("addcmul_", spreads, grads, grads, value=1 - alpha)
 
-    denominators = torch._foreach_sqrt(spreads)
-    torch._foreach_add_(denominators, group["eps"])
+    denominators = each("sqrt", spreads)
+    each("add_", denominators, group["eps"])
     if velocities := buffers.get("momentum_buffer"):
-        torch._foreach_mul_(velocities, group["momentum"])
-        torch._foreach_addcdiv_(velocities, grads, denominators)
-        torch._foreach_add_(weights, velocities, alpha=-lr)
+        each("mul_", velocities, group["momentum"])
+        each("addcdiv_", velocities, grads, denominators)
+        each("add_", weights, velocities, alpha=-lr)
     else:
-        torch._foreach_addcdiv_(weights, grads, denominators, value=-lr)
+        each("addcdiv_", weights, grads, denominators, value=-lr)
 
     if weights is not params:
-        torch._foreach_copy_(params, weights)
+        each("copy_", params, weights)
 
 
 def _adopt_outside_changes(
@@ -227,8 +227,8 @@ def _adopt_outside_changes(
 ) -> None:
     """Reset each master element that no longer rounds to its weight. There is no foreach where."""
     changed = copy_as(copy_as(masters, params), masters)
-    torch._foreach_sub_(changed, weights)
-    torch._foreach_abs_(changed)
-    torch._foreach_sign_(changed)
-    torch._foreach_addcmul_(masters, masters, changed, value=-1)
-    torch._foreach_addcmul_(masters, weights, changed)
+    each("sub_", changed, weights)
+    each("abs_", changed)
+    each("sign_", changed)
+    each("addcmul_", masters, masters, changed, value=-1)
+    each("addcmul_", masters, weights, changed)
