@@ -1,4 +1,4 @@
-"""Words choose among `clean`, `watch`, `faults` and `operators`. Any others choose within that study."""
+"""Words choose among `clean`, `watch`, `faults` and `operators`. Others choose within those."""
 
 import io
 import json
@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -74,7 +74,7 @@ def watch(words: list[str]) -> bool:
             plain = _step_seconds(model, batch, optimizer)
             with (
                 tempfile.TemporaryDirectory() as out,
-                redirect_stdout(io.StringIO()),
+                redirect_stderr(io.StringIO()),
                 gradgauge.audit(out, until_nan=True),
             ):
                 ratios.append(_step_seconds(model, batch, optimizer) / plain)

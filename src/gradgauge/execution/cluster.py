@@ -2,12 +2,13 @@
 
 import logging
 import os
+import pickle
 import sys
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -57,13 +58,22 @@ class Cluster:
         """Yield each task's answer as it arrives, and None for each second without one."""
         for device in {task.device for task in tasks}:
             self.places(device)
+        dumps, folder = self._ray.cloudpickle.dumps, str(Path.cwd())
+
+        def sealed(work: bytes) -> bytes:
+            """Ray Client's server opens whatever is not bytes, and would have to import torch."""
+            return bytes(dumps(pickle.loads(work)()))
+
         # Without max_calls, Ray would start a new process for every task that has a GPU.
-        remote = self._ray.remote(max_calls=0, max_retries=_RETRIES)(_on_a_node)
-        waiting = [remote.options(**_needs(task)).remote(task, str(Path.cwd())) for task in tasks]
+        remote = self._ray.remote(max_calls=0, max_retries=_RETRIES)(sealed)
+        waiting = [
+            remote.options(**_needs(task)).remote(dumps(partial(_on_a_node, task, folder)))
+            for task in tasks
+        ]
         while waiting:
             ready, waiting = self._ray.wait(waiting, timeout=_IDLE_SECONDS)
             try:
-                done = self._ray.get(ready[0]) if ready else None
+                done = pickle.loads(self._ray.get(ready[0])) if ready else None
             except self._ray.exceptions.RayError as error:
                 cause = str(error).strip().rpartition("\n")[2]
                 raise UsageError(f"Ray could not run a task: {cause}") from None
