@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gradgauge.gate.record import Comparison
-from gradgauge.reports.comparison import conclusion, describe, describe_cause
+from gradgauge.reports.comparison import conclusion, describe
 from studies.repositories import commit, compare
 
 _SLOWDOWN = 0.05
@@ -75,7 +75,7 @@ def study(suite: Suite, folder: Path) -> None:
     for change in gate(f"sum(range({round(size)}))").changes:
         for regression in change.regressions():
             causes = change.causes.get(regression.metric, [])[:1]
-            cause = "".join(describe_cause(each, regression.metric) for each in causes)
+            cause = "".join(each.describe(regression.metric) for each in causes)
             print(f"    {change.name}: {describe(regression)}. {cause}")
 
 

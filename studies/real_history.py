@@ -121,7 +121,7 @@ def through_the_gate() -> None:
             with busy_processes(2 * (index in _BUSY)):
                 out = f"--out=reports/{index}"
                 subprocess.run([*command, out], cwd=folder, capture_output=True, check=False)
-        tables, _ = collect([folder / "reports"])
+        tables, *_ = collect([folder / "reports"])
         found = histories(*in_order(tables.metrics, [folder]), repository.project)
     changes = [change for history in found for change in history.changes]
     hits = sum(change.after.commit in commits[2::2] and change.factor > 1 for change in changes)

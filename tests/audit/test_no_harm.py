@@ -210,7 +210,7 @@ def test_a_fault_of_the_real_values_alone_is_kept_private(tmp_path, gradgauge):
     (smaller,) = tmp_path.glob("reports/audit/replay/private/*")
     assert {(mode(each.parent), mode(each)) for each in (case, smaller)} == {(0o700, 0o600)}
     assert not list(tmp_path.rglob("cases"))
-    assert collect([tmp_path / "reports/audit"])[1] == []  # It is not taken for a file of results.
+    assert collect([tmp_path / "reports/audit"])[2] == []  # It is not taken for a file of results.
 
 
 def test_real_values_of_version_1_leave_the_shared_folder(tmp_path, gradgauge, audited):

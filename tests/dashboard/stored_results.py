@@ -29,6 +29,7 @@ def case(
         metric = result.record("time", time)
         reach, metric.version = 1 + more.get("noise", 0.01), more.get("version", "1")
         metric.low, metric.high = time / reach, time * reach
+        metric.samples = more.get("samples")
         result.record("peak_memory", more.get("memory", 1000))
         error = more.get("error", 1e-7)
         result.judge([Check("value", 0.1, error=error, noise_floor=6e-8, msprobe=[error] * 3)])
@@ -83,7 +84,7 @@ def write_pytest_benchmark(file, median):
     return file
 
 
-def write_comparison(folder, base, head, ratio, verdict):
+def write_comparison(folder, base, head, ratio, verdict, **more):
     side = encode(case(1.0))
     time = {"ratio": ratio, "low": ratio - 0.02, "high": ratio + 0.02, "verdict": verdict}
     document = {
@@ -92,7 +93,7 @@ def write_comparison(folder, base, head, ratio, verdict):
         "base": {"commit": base},
         "head": {"commit": head},
         "environments": [{"machine": "box", "date": "2026-01-01T00:00:00+00:00"}],
-        "cases": [{"base": side, "head": side, "time": time, "regressions": [], "note": ""}],
+        "cases": [{"base": side, "head": side, "time": time, "regressions": [], "note": ""} | more],
     }
     folder.mkdir(parents=True)
     (folder / "comparison.json").write_text(json.dumps(document))

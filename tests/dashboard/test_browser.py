@@ -48,7 +48,17 @@ def folder(tmp_path_factory):
     wrong.judge([Check("value", 30.0, "is 3, should be 2", error=0.5)])
     wrong.record("error", 0.5), wrong.record("bound_used", 30.0)
     empty.judge([Check.unchecked("value", "the tensors are empty")])
-    write_ours(folder / "runs/verify", [wrong, empty, case(1, "first")], commit, command="verify")
+    worse, other = case(None, "first", workload="tiny"), case(None, "second", workload="empty")
+    worse.judge(
+        [
+            Check("value", 92.6, "is 1, should be 2", error=0.6),
+            Check("gradient", 234.0, "is 0", error=0.7),
+        ]
+    )
+    worse.record("error", 0.7), worse.record("bound_used", 234.0)
+    other.judge([Check.unchecked("value", "there is nothing")])
+    results = [wrong, worse, empty, other, case(1, "first")]
+    write_ours(folder / "runs/verify", results, commit, command="verify")
     bounded = {"first.w.track_error": [[0.1], [["'ours'"], ["'float32'"], ["'cpu'"], ["'1'"]]]}
     write_asv(folder / "runs/asv", commit, bounded)
     assert run_module("gradgauge", "report", "runs", "--out", "site", cwd=folder).returncode == 0
@@ -88,7 +98,7 @@ def test_the_overview_puts_losses_first_and_no_reference_is_a_rival(page):
     assert ["slower" in text for text in rows.all_inner_texts()] == [True] * 4 + [False] * 4
     assert "0.50x" in rows.first.inner_text()
     assert "torch_mv" not in page.inner_text("main")
-    assert "1 failed check, 2 regressions, no improvements, 1 unchecked" in page.inner_text(
+    assert "2 failed checks, 2 regressions, no improvements, 2 unchecked" in page.inner_text(
         ".banner"
     )
 
@@ -116,7 +126,7 @@ def test_a_failure_leads_to_its_finding_and_shows_in_a_map_of_one_dtype(page, st
     page.goto(start)
     page.click("a:visible:text('first, ours, float32, huge')")
     expect(page.locator(".sought")).to_contain_text("gradgauge verify --routine first")
-    cell = shown(page, ".map td.failed")
+    cell = shown(page, ".map td.failed").first
     assert cell.bounding_box()["width"] > 40
     assert cell.inner_text().split() == ["✖", "5.0e-01", "30x"]
     shown(page, ".map td.unchecked").hover()
@@ -174,3 +184,53 @@ def test_every_axis_has_two_labels_and_no_page_scrolls_sideways(page, folder):
     for file in (*folder.glob("site/*.html"), *folder.glob("site/charts/*.svg")):
         for chart in file.read_text().split('id="figure_1"')[1:]:
             assert min(chart.count('id="xtick_'), chart.count('id="ytick_')) >= 2, file.name
+
+
+def tally(page):
+    return dict(text.split("\n")[::-1] for text in shown(page, ".tally a").all_inner_texts())
+
+
+def test_the_tally_adds_up_from_the_rows_under_any_filter(page):
+    counts = {"regressed": 2, "failed": 2, "not checked": 2, "faster": 4, "level": 0, "slower": 4}
+    assert tally(page) == {name: str(count) for name, count in counts.items()}
+    page.select_option("select[name=routine]", "second")
+    expect(shown(page, ".ratio:not(.axis)")).to_have_count(4)
+    assert list(tally(page).values()) == ["0", "0", "1", "2", "0", "2"]
+    assert "first" not in page.inner_text("main").replace("Losses come first", "")
+    page.click("[data-tally=unchecked]")
+    expect(shown(page, ".sought tbody tr")).to_have_count(1)
+
+
+def test_a_cell_its_tooltip_its_link_and_the_table_agree(page):
+    assert shown(page, "tr[data-routine=first] .number").all_inner_texts()[-2:] == [
+        "7.0e-01",
+        "234x",
+    ]
+    shown(page, ".routines a").first.click()
+    (cell := shown(page, ".map td.failed").last).hover()
+    assert cell.inner_text().split() == ["✖", "7.0e-01", "234x"]
+    expect(page.locator("#tip")).to_contain_text("gradient: is 0 (234x the bound)")
+    cell.locator("a").click()
+    for words in ("(234x the bound)", "--workload tiny"):
+        expect(page.locator(".sought")).to_contain_text(words)
+
+
+def test_all_works_by_keyboard(page):
+    shown(page, ".routines a").first.click()
+    page.focus("select[name=routine]")
+    page.keyboard.press("ArrowDown")
+    expect(page.locator("select[name=routine]")).to_have_value("second")
+    expect(page.locator("h1")).to_have_text("first")
+    page.keyboard.press("Enter")
+    expect(page.locator("h1")).to_have_text("second")
+
+    page.goto("site/index.html")
+    while not page.evaluate("document.activeElement.matches('.plot')"):
+        page.keyboard.press("Tab")
+    expect(page.locator("#tip")).to_contain_text("Change 0")
+    page.keyboard.press("ArrowRight")
+    expect(page.locator("#tip")).to_contain_text("Change 1")
+    page.keyboard.press("Escape")
+    expect(page.locator("#tip")).to_be_hidden()
+    shown(page, ".ratio a").first.focus()
+    expect(page.locator("#tip")).to_contain_text("Speed:")

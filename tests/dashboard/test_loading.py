@@ -48,6 +48,8 @@ def test_null_nan_and_infinity_are_no_figures(tmp_path):
 
 def test_the_committed_history_opens_with_our_names():
     table = gradgauge.load(ROOT / "reports/history")
+    assert table.query("metric == 'time_to_base'").value.count() >= 10
+    table = table[table.source == "asv"]
     assert table.commit.nunique() >= 5
     measured = table[table.status == "ok"]
     assert {"time", "relative_time", "peak_memory", "error"} <= set(measured.metric)

@@ -1,5 +1,6 @@
 import csv
 import math
+import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -8,14 +9,17 @@ from stored_results import case, write_asv, write_comparison, write_ours
 from studies import change_points
 
 from gradgauge import Check
+from gradgauge.reports.dashboard import snapshot_charts
+from gradgauge.reports.dashboard.plots import Canvas
 from gradgauge.reports.dashboard.revisions import commit_pages
 from gradgauge.reports.dashboard.site import single_file
 from gradgauge.reports.dashboard.steps import noisy_steps
 from gradgauge.reports.device_comparison import compare_devices
+from gradgauge.reports.ratios import Ratio
 from gradgauge.results.loading import collect
 from gradgauge.results.store import Run
 from gradgauge.results.tables import Tables
-from support import commit_all
+from support import ROOT, commit_all
 
 HOSTILE = "=é漢<script>$x^$*[a](b)|"
 
@@ -131,7 +135,7 @@ def test_two_sides_get_a_ratio_a_crossover_and_a_grade(tmp_path):
             for time, n in zip(times, (10**4, 10**6, 10**7), strict=True)
         ]
         write_ours(tmp_path / device, results, machine=machine)
-    found, _ = collect([tmp_path])
+    found, *_ = collect([tmp_path])
     (pairing,) = compare_devices(found)
     assert pairing.rows.speed.tolist() == [0.1, 10, 50]
     assert pairing.rows.grade.tolist() == ["L0", "L0", "inputs differ"]
@@ -153,7 +157,7 @@ def test_a_drift_within_one_decade_has_labels_and_one_of_zero_draws():
 def test_sides_with_no_figure_in_common_are_not_paired(tmp_path):
     counted = case(None, device="npu-standin")
     counted.record("operations", 5)
-    found, _ = collect([write_ours(tmp_path / "run", [case(1), counted])])
+    found, *_ = collect([write_ours(tmp_path / "run", [case(1), counted])])
     assert set(found.metrics.device) == {"cpu", "npu-standin"}
     assert compare_devices(found) == []
 
@@ -233,3 +237,60 @@ def test_steps_are_sought_in_the_relative_time_where_there_is_one(gradgauge, tmp
 )
 def test_a_remote_gives_web_addresses_and_no_secret(remote, pages):
     assert commit_pages(remote) == pages
+
+
+def test_a_ratio_comes_from_the_rounds(gradgauge, tmp_path):
+    load = [1, 4, 2, 1, 3, 5, 1, 2, 4]  # It slows both variants of a round alike.
+    results = [
+        case(2 * time, variant=name, noise=1.5, samples=[time * each for each in load])
+        for name, time in (("ours", 1.0), ("torch", 1.2))
+    ]
+    write_ours(tmp_path / "run", results)
+    assert ": 1.20x (1.20x to 1.20x) of torch" in summary(gradgauge, tmp_path, "run")
+
+
+@pytest.mark.parametrize(
+    ("ratio", "text"),
+    [((30, 18, 67), "≥ 18.0x"), ((0.2, 0.1, 0.5), "≤ 0.50x"), ((1, 0.5, 2), "too noisy")],
+)
+def test_a_clear_lead_is_never_too_noisy(ratio, text):
+    assert str(Ratio(*ratio)) == text
+
+
+def test_each_regression_of_a_case_has_its_words_its_chart_and_its_cause(gradgauge, tmp_path):
+    commits = [commit_all(tmp_path, f"Change {n}") for n in range(2)]
+    regressions = [
+        {"metric": "peak_memory", "base": 1000, "head": 60_000},
+        {"metric": "time", "base": 1.0, "head": 1.13},
+    ]
+    cause = {"name": "aten::clone", "base_calls": 0, "head_calls": 2, "place": "mine.py:7"}
+    causes = {"peak_memory": [cause], "time": [cause | {"name": "aten::mm"}]}
+    write_comparison(
+        tmp_path / "gate", *commits, 1.13, "slower", regressions=regressions, causes=causes
+    )
+    assert "2 regressions" in summary(gradgauge, tmp_path, "gate")
+    memory, time = (tmp_path / "site/index.html").read_text().split('data-counts="regressed"')[1:]
+    assert all(
+        x in memory for x in ("60x more", "1 kB → 60 kB", "peak-memory-to-base", "aten::clone")
+    )
+    assert all(x in time for x in ("+13%", "time-to-base", "aten::mm", "at mine.py:7"))
+
+
+def test_the_scaling_line_takes_one_workload_of_a_size(tmp_path):
+    sizes = {"small": (10, 1.0), "small_anew": (10, 5.0), "large": (1000, 2.0)}
+    results = [case(time, workload=name, elements=n) for name, (n, time) in sizes.items()]
+    cases, canvas = collect([write_ours(tmp_path / "run", results)])[0].cases, Canvas()
+    plot = snapshot_charts.scaling(canvas, cases.assign(revision=0), {"ours": "red"})
+    assert [list(x.get_ydata()) for x in canvas.axes.lines if x.get_linestyle() == "-"] == [[1, 2]]
+    assert plot.marks == {"●": "small, large", "■": "small_anew"}
+
+
+@pytest.mark.parametrize("alone", [True, False])
+def test_a_diff_of_runs_has_its_page(gradgauge, tmp_path, alone):
+    (tmp_path / "all").mkdir() if alone else write_ours(tmp_path / "all", [case(1)])
+    shutil.copy(ROOT / "tests/fixtures/diff-v1.json", tmp_path / "all/diff.json")
+    shutil.copy(ROOT / "tests/fixtures/recording-v1.json", tmp_path / "all/recording.json")
+    assert "### Training runs" in summary(gradgauge, tmp_path, "all")
+    (page,) = tmp_path.glob("site/diff-*.html")
+    assert "The difference along step" in page.read_text()
+    assert page.name in (tmp_path / "site/index.html").read_text()

@@ -1,6 +1,8 @@
 """`gradgauge init` in a stranger's repository, with gradgauge installed as a stranger would."""
 
 import json
+import os
+import shutil
 import subprocess
 import venv
 
@@ -8,7 +10,7 @@ import pytest
 import yaml
 
 import gradgauge as package
-from support import commit_all, lend_dependencies, run_module, with_home
+from support import ROOT, commit_all, git, lend_dependencies, run_module, with_home
 
 SETUPTOOLS = '[project]\nname = "mine"\nversion = "1"\n'
 SETUP = 'from setuptools import *\nsetup(ext_modules=[Extension("mine._native", ["native.c"])])\n'
@@ -133,3 +135,24 @@ def test_outside_a_repository_it_says_so(gradgauge, tmp_path):
     finished = gradgauge("init", cwd=tmp_path)
     assert (finished.status, "git init" in finished.err) == (2, True)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_history_keeps_the_gates_comparison_of_each_push(gradgauge, tmp_path):
+    (project := tmp_path / "theirs").mkdir()
+    assert gradgauge("init", cwd=repository(project, "flat")).status == 0
+    git(tmp_path, "init", "--bare", "remote")
+    git(project, "remote", "add", "origin", str(tmp_path / "remote"))
+    workflow = yaml.safe_load((project / ".github/workflows/gradgauge-history.yml").read_text())
+    (keeping,) = (
+        x["run"] for x in workflow["jobs"]["history"]["steps"] if "push" in x.get("run", "")
+    )
+    (project / "reports/compare").mkdir(parents=True)
+    shutil.copy(
+        ROOT / "tests/fixtures/comparison-v1.json", project / "reports/compare/comparison.json"
+    )
+    for push in "ab":
+        variables = os.environ | {"RUNNER_TEMP": str(tmp_path / push), "GITHUB_SHA": push}
+        subprocess.run(["bash", "-ec", keeping], cwd=project, env=variables, check=True)
+    kept = git(tmp_path / "remote", "ls-tree", "--name-only", "gradgauge-history")
+    assert kept.split() == ["a.json", "b.json"]
+    assert gradgauge("report", "b/history", cwd=tmp_path).status == 0

@@ -12,12 +12,18 @@ from gradgauge.results.loading import collect
 
 
 def report(paths: list[Path], out: Path, asv_site: Path | None) -> None:
-    folder, (tables, problems) = SiteFolder(out), collect(paths)
+    folder, (tables, diffs, problems) = SiteFolder(out), collect(paths)
     for problem in problems:
         warn(f"gradgauge: left out: {problem}")
     near = list(dict.fromkeys(path if path.is_dir() else path.parent for path in paths))
     summary = build_site(
-        tables, problems, folder, find_project(), [Path(), *near], asv_site or _asv_site(near)
+        tables,
+        diffs,
+        problems,
+        folder,
+        find_project(),
+        [Path(), *near],
+        asv_site or _asv_site(near),
     )
     show(summary.headline, style="bold")
     show(f"Dashboard: {out / 'index.html'}")

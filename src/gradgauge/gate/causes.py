@@ -17,24 +17,10 @@ from pathlib import Path
 
 from gradgauge.metrics.profiling import Profile
 from gradgauge.metrics.timing import median_interval
+from gradgauge.results.causes import Cause
 
 _MOST_CAUSES, _SMALLEST_SHARE = 3, 0.05
 _SAME_COUNT = 1e-6
-
-
-@dataclass(frozen=True)
-class Cause:
-    """A function or operator that costs more at the head than at the base."""
-
-    name: str
-    base_calls: float
-    head_calls: float
-    place: str  # "FILE:LINE", if it is known.
-    within: str = ""  # The function that has this line, if that is another.
-    rise: float = 0.0  # In seconds or bytes, for one run.
-    share: float | None = None  # Of the whole difference. None if only calls were compared.
-    mostly: str = ""  # For extra calls of a function: the part inside that takes most of the rise.
-    sure: bool = True  # Whether the rise stands out from the noise of the profiles.
 
 
 @dataclass(frozen=True)

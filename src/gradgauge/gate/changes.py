@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 from gradgauge.cases import Setting
 from gradgauge.declarations.thresholds import Thresholds
-from gradgauge.gate.causes import Cause
 from gradgauge.gate.sequential import Estimate
 from gradgauge.metrics import figures
 from gradgauge.metrics.definitions import METRICS, Reading
 from gradgauge.numerics import policy
 from gradgauge.numerics.checks import WORST, Check
+from gradgauge.results.causes import Cause
 from gradgauge.results.records import Result, why_not_vouched
 
 REMOVED = "the head no longer declares it"

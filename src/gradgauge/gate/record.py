@@ -8,10 +8,10 @@ from typing import Any
 from gradgauge.core.errors import UsageError
 from gradgauge.core.files import decoding, read_json
 from gradgauge.declarations.thresholds import Thresholds
-from gradgauge.gate.causes import Cause
 from gradgauge.gate.changes import Change, why_not_compared
 from gradgauge.gate.sequential import Estimate
 from gradgauge.results import comparison_files
+from gradgauge.results.causes import Cause
 from gradgauge.results.records import decode, decode_check, encode, encode_check
 from gradgauge.results.store import require_every_shard
 

@@ -234,9 +234,12 @@ def in_unit(value: float, unit: str) -> str:
     return _BY_UNIT.get(unit, "{:.4g}".format)(value) if value else "0"
 
 
+TO_BASE = "_to_base"  # Ends the name of a ratio between a commit and its base.
+
+
 def label(metric: str, unit: str) -> str:
     if metric == "tracked":  # Another project's own figure.
         return unit or "value"
-    if metric == "time_to_base":
-        return "time over its base's"
+    if metric.endswith(TO_BASE):
+        return f"{label(metric.removesuffix(TO_BASE), '')} over its base's"
     return "relative error" if metric == "error" else metric.replace("_", " ")

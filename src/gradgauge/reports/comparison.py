@@ -11,7 +11,6 @@ from rich.text import Text
 
 from gradgauge.core.files import write_atomically
 from gradgauge.gate import record
-from gradgauge.gate.causes import Cause
 from gradgauge.gate.changes import (
     REMOVED,
     REWRITTEN,
@@ -89,20 +88,6 @@ def describe(regression: Regression) -> str:
     return f"{name} rose from {metric.format(base)} to {metric.format(head)}"
 
 
-def describe_cause(cause: Cause, metric: str) -> str:
-    """Return a sentence with the names of code between backticks."""
-    before, now = (f"{round(calls, 1):,.10g}" for calls in (cause.base_calls, cause.head_calls))
-    size = figures.seconds(cause.rise) if metric == "time" else figures.size(cause.rise)
-    text = f"`{cause.name}` went from {before} to {now} calls"
-    if before == now:
-        text = f"`{cause.name}` takes {size} more in the same {now} call{'s' * (now != '1')}"
-    text += f", at {cause.place}" * bool(cause.place) + f" in `{cause.within}`" * bool(cause.within)
-    if cause.share is not None:
-        verb = "explains" if cause.sure else "may explain"
-        text += f", and {verb} {cause.share:.0%} of the difference"
-    return text + f", mostly through `{cause.mostly}`" * bool(cause.mostly) + "."
-
-
 def conclusion(comparison: record.Comparison) -> str:
     changes, timed = comparison.changes, _timed(comparison.changes)
     regressed, further = sum(bool(c.regressions()) for c in timed), comparison.further_cases
@@ -174,7 +159,7 @@ def _packages(comparison: record.Comparison) -> Iterator[str]:
 def _regressions(changes: list[Change]) -> Iterator[tuple[str, str, list[str]]]:
     for change, regression, more in distinct_regressions(changes):
         found = change.causes.get(regression.metric, ())
-        causes = [describe_cause(cause, regression.metric) for cause in found]
+        causes = [cause.describe(regression.metric) for cause in found]
         yield change.name, describe(regression) + _and_more(change, more), causes
 
 

@@ -85,10 +85,10 @@ def ratios_of(rows: Iterable[Any]) -> list[Ratio]:
     return list(map(ratio_of, rows))
 
 
-def tallies(found: DeviceComparison) -> Iterator[tuple[str, str]]:
-    """Say for each dtype how often each side's fastest subject beats the other's."""
+def tallies(found: DeviceComparison) -> Iterator[tuple[Any, str]]:
+    """Say how often each side's fastest subject beats the other's, with a row that it covers."""
     best = found.rows[found.rows.best]
-    for dtype, rows in best.groupby("dtype", sort=False):
+    for _, rows in best.groupby(["routine", "dtype", "variant_a", "variant_b"], sort=False):
         ratios = ratios_of(rows[rows.speed > 0].itertuples())
         parts = []
         for name, own in ((found.first, [r.inverse() for r in ratios]), (found.second, ratios)):
@@ -96,7 +96,7 @@ def tallies(found: DeviceComparison) -> Iterator[tuple[str, str]]:
                 span = " to ".join(dict.fromkeys(map(figures.times, (leads[0], leads[-1]))))
                 parts.append(f"{name} is faster in {len(leads)} of {len(own)} cases, by {span}")
         yield (
-            str(dtype),
+            next(rows.itertuples()),
             "; ".join(parts) or ("neither is clearly faster" if ratios else "no times to compare"),
         )
 

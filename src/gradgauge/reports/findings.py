@@ -104,12 +104,8 @@ def site(case: Any) -> str:
 
 def findings(tables: Tables, cases: pd.DataFrame, *, known: bool = False) -> list[Finding]:
     """Group the failed and broken `cases` by their cause, and lead each group with its simplest."""
-    causes = tables.checks[tables.checks.finding != ""][[*_OF_THE_CHECK, "bound_used"]]
-    cases = cases[cases.status.isin(["failed", "error"]) & ((cases.known == "") | known)]
-    cases = cases.drop(columns="bound_used").merge(causes, how="left", on="case_id")
-    cases = cases.assign(reason=cases.finding.fillna(cases.reason))
-    texts = dict.fromkeys(("remark", "limit_origin", "cause", "hint"), "")
-    cases = cases.fillna({"bound_used": WORST, **texts})
+    cases = cases[(cases.known == "") | known]
+    cases = _with_checks(cases, tables.checks[tables.checks.finding != ""])
     # A failed check by its quantity, an exception by its class and place, a crash by its reason.
     raised = (cases.exception + cases.location).where(cases.exception != "", cases.reason)
     cases = cases.assign(fault=cases.quantity.fillna(raised), finite=cases.bound_used < WORST)
@@ -124,6 +120,23 @@ def findings(tables: Tables, cases: pd.DataFrame, *, known: bool = False) -> lis
             names = list(group.dtype.unique()), list(group.workload.unique())
             found += [Finding(example, *names) for example in group.head(1).itertuples(index=False)]
     return sorted(found, key=lambda finding: finding.needs_extreme_values)
+
+
+def of_each_case(tables: Tables, cases: pd.DataFrame) -> dict[int, Finding]:
+    """Return for each failed or broken case the check that is furthest beyond its bound."""
+    failed = tables.checks[tables.checks.failure != ""].assign(finding=lambda own: own.failure)
+    worst = failed.sort_values("bound_used", ascending=False, kind="stable")
+    rows: Any = _with_checks(cases, worst.drop_duplicates("case_id")).itertuples(index=False)
+    return {case.case_id: Finding(case, [case.dtype], [case.workload]) for case in rows}
+
+
+def _with_checks(cases: pd.DataFrame, checks: pd.DataFrame) -> pd.DataFrame:
+    """Return the failed and broken cases, once for each of these checks that they have."""
+    cases = cases[cases.status.isin(["failed", "error"])].drop(columns="bound_used")
+    cases = cases.merge(checks[[*_OF_THE_CHECK, "bound_used"]], how="left", on="case_id")
+    cases = cases.assign(reason=cases.finding.fillna(cases.reason))
+    texts = dict.fromkeys(("remark", "limit_origin", "cause", "hint"), "")
+    return cases.fillna({"bound_used": WORST, **texts})
 
 
 def _simplest_first(cases: pd.DataFrame) -> pd.DataFrame:
@@ -211,9 +224,7 @@ def omissions_by_dtype(
     cases, checks = tables.cases[tables.cases.role == "subject"], tables.checks
     noted = checks.case_id[(checks.status == "unchecked") | (checks.remark != "")]
     cases = cases[cases.case_id.isin(noted) | (cases.status == "unchecked") | (cases.known != "")]
-    # An audit's lines name their operations, and each of the others is of one routine.
-    routine = cases.routine.where(cases.phase == "", "")
-    for _, own in cases.groupby([routine, "variant", "device", "dtype"], sort=False):
+    for _, own in cases.groupby(["routine", "variant", "device", "dtype"], sort=False):
         part = tables.where(tables.metrics[tables.metrics.case_id.isin(own.case_id)])
         vars(part)["cases"] = own
         yield from ((next(own.itertuples()), line) for line in lines_of(part))
@@ -221,7 +232,7 @@ def omissions_by_dtype(
 
 def largest_errors(tables: Tables) -> pd.DataFrame:
     """Return each variant's largest errors by quantity and dtype, over all checked workloads."""
-    names = ["routine", "dtype", "variant"]
+    names = ["routine", "dtype", "variant", "device"]
     checks = tables.checks[tables.checks.error.notna() & (tables.checks.status != "unchecked")]
     checks = checks.merge(tables.cases[["case_id", *names]], on="case_id")
     checks["place"] = checks.groupby(["routine", "dtype", "quantity"], sort=False).ngroup()

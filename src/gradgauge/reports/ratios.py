@@ -4,8 +4,9 @@ import math
 from typing import Any, NamedTuple
 
 from gradgauge.metrics import figures
+from gradgauge.metrics.timing import Budget, median_interval
 
-# An interval whose ends are further apart than this gives no figure.
+# An interval whose ends are further apart than this gives no single figure.
 WIDEST = 2.0
 NOISY = "too noisy"
 
@@ -20,6 +21,17 @@ class Ratio(NamedTuple):
         """Divide one time by another. Each is given with the two ends of its interval."""
         (time, low, high), (other, other_low, other_high) = above, below
         return cls(time / other, low / other_high, high / max(other_low, 1e-12))
+
+    @classmethod
+    def paired(cls, above: Any, below: Any) -> "Ratio":
+        """Divide the times of two cases that took turns, round by round.
+
+        A disturbance that lasts for a round then cancels. Other tools' files have no rounds.
+        """
+        rounds = zip(above.samples, below.samples, strict=False)
+        if len(ratios := [a / b for a, b in rounds if a > 0 and b > 0]) >= Budget.fewest:
+            return cls(*median_interval(ratios))
+        return cls.of(*((case.time, case.low, case.high) for case in (above, below)))
 
     @property
     def noisy(self) -> bool:
@@ -39,7 +51,10 @@ class Ratio(NamedTuple):
         return Ratio(1 / self.value, 1 / self.high, 1 / max(self.low, 1e-12))
 
     def __str__(self) -> str:
-        return NOISY if self.noisy else "" if math.isnan(self.value) else figures.times(self.value)
+        if not self.noisy:
+            return "" if math.isnan(self.value) else figures.times(self.value)
+        sure = {1: f"≥ {figures.times(self.low)}", -1: f"≤ {figures.times(self.high)}"}
+        return sure.get(self.side, NOISY)
 
 
 def spread(time: float, low: float, high: float) -> str:

@@ -1,5 +1,6 @@
 """What all charts share."""
 
+import html
 import io
 import itertools
 import re
@@ -58,3 +59,18 @@ def to_svg(figure: Figure) -> str:
         )
     svg = text.getvalue()
     return _NOT_XML.sub(" ", svg[svg.index("<svg") :])
+
+
+class Tags:
+    """Marks the artists of a chart, so that a page's filters can hide them."""
+
+    def __init__(self) -> None:
+        self._attributes: list[str] = []
+
+    def of(self, **values: str) -> dict[str, Any]:
+        """Return the style for an artist that belongs to this variant or routine."""
+        self._attributes.append(" ".join(f'data-{k}="{html.escape(x)}"' for k, x in values.items()))
+        return {"gid": f"tag-{len(self._attributes) - 1}"}
+
+    def applied(self, svg: str) -> str:
+        return re.sub(r'(?<=<g )id="tag-(\d+)"', lambda tag: self._attributes[int(tag[1])], svg)

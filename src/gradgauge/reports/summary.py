@@ -11,6 +11,8 @@ from gradgauge.metrics.definitions import METRICS
 from gradgauge.reports.ratios import Ratio, spread
 from gradgauge.results.tables import JOB, PLACE
 
+FILTERS = ("routine", "variant", "device", "dtype")
+
 
 def worded(cases: pd.DataFrame) -> pd.DataFrame:
     """Return the cases with their figures formatted as text."""
@@ -31,7 +33,7 @@ def worded(cases: pd.DataFrame) -> pd.DataFrame:
 
 
 def against_peers(cases: pd.DataFrame) -> dict[Any, tuple[Any, Ratio]]:
-    """By index: the fastest peer in the case's own rounds, and its time over the case's.
+    """By index: the fastest peer in the case's own rounds, and its times over the case's.
 
     A reference does another job, so it is no one's rival.
     """
@@ -39,9 +41,8 @@ def against_peers(cases: pd.DataFrame) -> dict[Any, tuple[Any, Ratio]]:
     setting = attrgetter(*JOB, *PLACE, "flags", "date")
     slowest_first = sorted(timed, key=attrgetter("time"), reverse=True)
     fastest = {setting(case): case for case in slowest_first if case.role == "peer"}
-    figures = attrgetter("time", "low", "high")
     return {
-        case.Index: (peer, Ratio(1.0) if peer is case else Ratio.of(figures(peer), figures(case)))
+        case.Index: (peer, Ratio(1.0) if peer is case else Ratio.paired(peer, case))
         for case in timed
         if (peer := fastest.get(setting(case)))
     }
@@ -53,20 +54,28 @@ def setting_label(case: Any) -> str:
     return ", ".join(filter(None, [case.workload, case.dtype, *device, *threads]))
 
 
-def device_notes(cases: pd.DataFrame) -> Iterator[str]:
+def device_notes(cases: pd.DataFrame) -> Iterator[tuple[dict[str, Any], str]]:
+    """Yield each note on fall-backs and switches, after the cases that it concerns."""
     columns = ["routine", "variant", "device", "fallbacks"]
-    for case in cases[cases.fallbacks != ""][columns].drop_duplicates().itertuples():
+    for _, own in cases[cases.fallbacks != ""].groupby(columns, sort=False):
+        case = own.iloc[0]
         real = case.device != "npu-standin"
         happened = "ran on the CPU" if real else "not in torch-npu's kernel table"
         names = str(case.fallbacks).replace(" ", ", ")
-        yield f"{case.routine}, {case.variant}, {case.device}: {happened}: {names}"
+        yield scope(own), f"{case.routine}, {case.variant}, {case.device}: {happened}: {names}"
     # A subject can turn on TF32 or HF32 for itself, and for those that share its worker.
     for (device, machine), own in cases[cases.switches != ""].groupby(["device", "machine"]):
         if len(kinds := own.groupby("switches", sort=False).variant.unique()) > 1:
             shared = set.intersection(*(set(str(text).split(", ")) for text in kinds.index))
             for text, variants in kinds.items():
                 differing = ", ".join(x for x in str(text).split(", ") if x not in shared)
-                yield f"{device} on {machine} had {differing} in cases of: {', '.join(variants)}"
+                note = f"{device} on {machine} had {differing} in cases of: {', '.join(variants)}"
+                yield scope(own[own.switches == text]), note
+
+
+def scope(cases: pd.DataFrame) -> dict[str, Any]:
+    """Return the values of a page's filters that these cases have."""
+    return {name: list(cases[name].unique()) for name in FILTERS}
 
 
 def tally(cases: pd.DataFrame) -> str:

@@ -9,7 +9,7 @@ from matplotlib.ticker import LogLocator
 
 from gradgauge.metrics.definitions import METRICS
 from gradgauge.numerics.checks import WORST
-from gradgauge.reports.style import chart_style, colours, to_svg
+from gradgauge.reports.style import Tags, chart_style, colours, to_svg
 
 # The figures of a sweep, with their headings.
 COLUMNS = {
@@ -28,7 +28,7 @@ def swept(cases: pd.DataFrame) -> pd.DataFrame:
 def chart(cases: pd.DataFrame) -> str:
     """Draw each figure against the size, with a row of panels for each dtype and device."""
     places = list(cases.groupby(["dtype", "device", "threads"], sort=False))
-    shades = colours(cases.variant.unique())
+    shades, tags = colours(cases.variant.unique()), Tags()
     with chart_style():
         figure = Figure(figsize=(13, 3.2 * len(places)), layout="constrained")
         panels = figure.subplots(len(places), len(COLUMNS), squeeze=False)
@@ -37,9 +37,10 @@ def chart(cases: pd.DataFrame) -> str:
                 drawn = own[(own[metric] > 0) & (own[metric] < WORST)]
                 for variant, line in drawn.groupby("variant", sort=False):
                     sizes, shade = line.swept_size.astype(float), shades[str(variant)]
-                    axes.plot(sizes, line[metric], "o-", color=shade, label=str(variant))
+                    style = {"color": shade, **tags.of(variant=str(variant))}
+                    axes.plot(sizes, line[metric], "o-", label=str(variant), **style)
                     wrong = line.status == "failed"
-                    axes.plot(sizes[wrong], line[metric][wrong], "X", color=shade, ms=11, mec="k")
+                    axes.plot(sizes[wrong], line[metric][wrong], "X", ms=11, mec="k", **style)
                 place = f"{dtype}, {device}{f', {threads} threads' * (threads != 1)}"
                 axes.set(title=f"{heading} ({place})", xlabel=own.swept.iloc[0], xscale="log")
                 _label(axes, own.swept_size.unique(), drawn[metric], METRICS[metric].format)
@@ -48,7 +49,7 @@ def chart(cases: pd.DataFrame) -> str:
             name: line for lines, names in pairs for line, name in zip(lines, names, strict=True)
         }
         figure.legend(key.values(), key, loc="outside upper center", ncols=6, frameon=False)
-        return to_svg(figure)
+        return tags.applied(to_svg(figure))
 
 
 def _label(

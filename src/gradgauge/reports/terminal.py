@@ -30,7 +30,7 @@ _RUN_COLUMNS = {
 _COLD_LEGEND = "cold: by the card's own clock, with its cache emptied. time is by the host's.\n"
 _LEGEND = (
     "time: the median. ±: its 95% interval. mean: it includes work that is done now and then.\n"
-    "speed: the fastest peer's time over this one's, unless its interval spans a factor of 2.\n"
+    "speed: the fastest peer's time over this one's, round by round. ≥ or ≤: a wide interval.\n"
     "state: what an optimizer holds. bandwidth: the share of streaming bandwidth.\n"
     "first: the first call, with any compiling.\n"
     "A subject, in bold, is code under test. A peer is shown for comparison. A reference does\n"
@@ -109,7 +109,7 @@ def _print_conclusion(console: Console, tables: Tables, notable: pd.DataFrame, o
             for line in (*finding.details(), f"replay: {finding.replay_command(out)}"):
                 console.print(f"  {line}", soft_wrap=True)
     console.print()
-    for note in (*summary.device_notes(cases), *findings.omissions(tables)):
+    for note in (*(line for _, line in summary.device_notes(cases)), *findings.omissions(tables)):
         console.print(note, style="yellow", soft_wrap=True)
     for reason, alike in cases[cases.status == "unavailable"].groupby("reason", sort=False):
         first, more = alike.iloc[0], f" and {len(alike) - 1} more" * (len(alike) > 1)

@@ -1,4 +1,4 @@
-"""Reading the gate's comparison.json as rows: each case's ratio of times, and its verdict."""
+"""Reading the gate's comparison.json as rows: each case's ratio of times, and each regression."""
 
 import math
 import shlex
@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from gradgauge.core.files import decoding
-from gradgauge.metrics.definitions import METRICS, in_unit
+from gradgauge.metrics.definitions import METRICS, TO_BASE, in_unit
+from gradgauge.numerics.checks import WORST
+from gradgauge.results.causes import Cause
 from gradgauge.results.tables import Case, Cell, Row, origin_of
 
 FORMAT, FORMAT_VERSION = "gradgauge-comparison", 1
-METRIC = "time_to_base"
+METRIC = "time" + TO_BASE
 
 
 def comparison_rows(file: Path, stored: Any) -> Iterator[Row]:
@@ -21,32 +23,47 @@ def comparison_rows(file: Path, stored: Any) -> Iterator[Row]:
             found = found | {"commit": head, "dirty": False}
         base = str(document["base"]["commit"] or "unknown")
         for each in document["cases"]:
-            result, time = each["head"], each["time"] or {}
-            verdict, reason = _verdict(each)
-            if each.get("accuracy_only") and verdict != "regressed":
-                continue
-            keys = ("routine", "workload", "dtype", "device", "variant", "role")
-            names: dict[str, Any] = {key: str(result[key]) for key in keys}
-            case = Case(**names, threads=int(result["threads"]), baseline=base, verdict=verdict)
-            case = case._replace(flags=shlex.join(result.get("flags") or ()))
-            status = "unchecked" if verdict == "not compared" else "ok"
-            time = {} if "tracked" in result["metrics"] else time  # That is no ratio of times.
-            ratio = float(time.get("ratio", math.nan))
-            figure = Cell(METRIC, ratio, "ratio", time.get("low"), time.get("high"), status, reason)
-            yield (*origin_of("compare", found, case.device), *case, *figure)
+            yield from (
+                (*origin_of("compare", found, case.device), *case, *figure)
+                for case, figure in _rows(each, base)
+            )
 
 
-def _verdict(case: dict[str, Any]) -> tuple[str, str]:
-    others = [each for each in case["regressions"] if each["metric"] != "time"]
-    if others:
-        return "regressed", "; ".join(map(_worded, others))
-    if case.get("doubt") or case["note"] == "new":
-        return "not compared", str(case.get("doubt") or "it is new")
-    return str((case["time"] or {}).get("verdict", "not timed")), str(case["note"])
+def _rows(stored: dict[str, Any], base: str) -> Iterator[tuple[Case, Cell]]:
+    result, time = stored["head"], stored["time"] or {}
+    keys = ("routine", "workload", "dtype", "device", "variant", "role")
+    names: dict[str, Any] = {key: str(result[key]) for key in keys}
+    flags = shlex.join(result.get("flags") or ())
+    case = Case(**names, threads=int(result["threads"]), baseline=base, flags=flags)
+
+    def explained(metric: str, verdict: str) -> Case:
+        causes = (Cause(**x).describe(metric) for x in stored.get("causes", {}).get(metric, ()))
+        return case._replace(verdict=verdict, explanation="\n".join(causes))
+
+    if not stored.get("accuracy_only"):
+        verdict, reason = str(time.get("verdict", "not timed")), str(stored["note"])
+        if stored.get("doubt") or reason == "new":
+            verdict, reason = "not compared", str(stored.get("doubt") or "it is new")
+        if "tracked" in result["metrics"]:  # That is no ratio of times.
+            time, verdict = {}, "not timed" if verdict in ("slower", "faster") else verdict
+        ratio = float(time.get("ratio", math.nan))
+        status = "unchecked" if verdict == "not compared" else "ok"
+        figure = Cell(METRIC, ratio, "ratio", time.get("low"), time.get("high"), status, reason)
+        yield explained("time", verdict), figure
+    for each in (each for each in stored["regressions"] if each["metric"] != "time"):
+        old, new = each["base"], each["head"]
+        has_a_size = all(isinstance(x, int | float) and 0 < x < WORST for x in (old, new))
+        ratio = new / old if has_a_size else math.nan
+        figure = Cell(each["metric"] + TO_BASE, ratio, "ratio", reason=_worded(each))
+        yield explained(each["metric"], "regressed"), figure
 
 
 def _worded(regression: dict[str, Any]) -> str:
     name, ends = regression["metric"], [regression["base"], regression["head"]]
+    if name == "tracked":
+        return f"{ends[0]:.6g} → {ends[1]:.6g} {regression.get('detail') or ''}".strip()
+    if name == "mean_time":
+        return f"{ends[1]:.2f}x its base's mean time"
     if name in METRICS and all(isinstance(end, int | float) for end in ends):
         levels = " → ".join(in_unit(end, METRICS[name].unit) for end in ends)
         return f"{name.replace('_', ' ')} {levels}"

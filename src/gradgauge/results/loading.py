@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradgauge.core.errors import UsageError, describe
 from gradgauge.core.files import DAMAGE, PRIVATE, read_json
-from gradgauge.results import comparison_files, store
+from gradgauge.results import comparison_files, diffs, recordings, store
 from gradgauge.results.asv_files import AsvReader, is_asv
 from gradgauge.results.asv_history import INDEX_NAME
 from gradgauge.results.pytest_files import is_pytest_benchmark, pytest_rows
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 MOST_BYTES = 500_000_000
 # What lies beside results, and holds none.
-_COMPANIONS = (INDEX_NAME, "machine.json")
+_COMPANIONS = (INDEX_NAME, "machine.json", recordings.FILE_NAME)
 
 
 def load(*paths: str | os.PathLike[str]) -> "pd.DataFrame":
@@ -36,14 +36,14 @@ def load(*paths: str | os.PathLike[str]) -> "pd.DataFrame":
 
     >>> load("reports/latest").query("metric == 'time'")  # doctest: +SKIP
     """
-    tables, problems = collect(map(Path, paths))
+    tables, _, problems = collect(map(Path, paths))
     for problem in problems:
         warnings.warn(problem, stacklevel=2)
     return tables.public()
 
 
-def collect(paths: Iterable[Path]) -> tuple[Tables, list[str]]:
-    """Read the files, and return their tables and a problem for each file that was left out."""
+def collect(paths: Iterable[Path]) -> tuple[Tables, list[diffs.Diff], list[str]]:
+    """Return the files' tables, their diffs of runs, and a problem for each that was left out."""
     problems: list[str] = []
     files = list(
         {file.resolve(): file for path in paths for file in _files(path, problems)}.values()
@@ -52,19 +52,19 @@ def collect(paths: Iterable[Path]) -> tuple[Tables, list[str]]:
         raise _too_much(f"{MOST_BYTES / 1e6:,.0f} MB")
     rows: dict[Row, None] = {}
     checks: dict[Row, dict[str, Any]] = {}
-    asv = AsvReader()
+    asv, compared = AsvReader(), list[diffs.Diff]()
     for file in files:
         try:
-            rows.update(dict.fromkeys(_rows(file, asv, checks)))
+            rows.update(dict.fromkeys(_rows(file, asv, checks, compared)))
         except UsageError as error:
             problems.append(str(error))
         except (*DAMAGE, OSError) as error:
             problems.append(f"{file} is damaged: {describe(error)}")
         if len(rows) > MOST_ROWS:
             raise _too_much(f"{MOST_ROWS:,} figures")
-    if not rows:
+    if not (rows or compared):
         raise UsageError("; ".join(problems) or "there are no results in the paths that were given")
-    return Tables.of(rows, checks), problems
+    return Tables.of(rows, checks), compared, problems
 
 
 def _files(path: Path, problems: list[str]) -> list[Path]:
@@ -89,7 +89,9 @@ def _json_files(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in names if name.endswith(".json") and not is_site)
 
 
-def _rows(file: Path, asv: AsvReader, checks: dict[Row, dict[str, Any]]) -> list[Row]:
+def _rows(
+    file: Path, asv: AsvReader, checks: dict[Row, dict[str, Any]], compared: list[diffs.Diff]
+) -> list[Row]:
     document: Any = read_json(file)
     if isinstance(document, dict):
         if document.get("format") == store.FORMAT:
@@ -98,6 +100,9 @@ def _rows(file: Path, asv: AsvReader, checks: dict[Row, dict[str, Any]]) -> list
             return rows
         if document.get("format") == comparison_files.FORMAT:
             return list(comparison_files.comparison_rows(file, document))
+        if document.get("format") == diffs.FORMAT:
+            compared.append(diffs.decoded(file, document))
+            return []
         if is_asv(document):
             return list(asv.rows(file, document))
         if is_pytest_benchmark(document):

@@ -62,6 +62,7 @@ class Case(NamedTuple):
     rank: int | None = None
     baseline: str = ""  # What a ratio is to: a variant, or in a comparison the base's commit.
     verdict: str = ""  # The gate's.
+    explanation: str = ""  # The gate's causes of a regression, one to a line.
 
 
 class Cell(NamedTuple):
@@ -74,6 +75,7 @@ class Cell(NamedTuple):
     reason: str = ""
     version: str = ""
     noise_floor: float | None = None
+    samples: tuple[float, ...] = ()  # Of a time, in the order of the rounds.
 
 
 Row = tuple[Any, ...]  # An Origin, a Case and a Cell, end to end.
@@ -87,7 +89,7 @@ _TYPES |= dict.fromkeys(
 _TYPES |= dict.fromkeys(("value", "low", "high", "noise_floor"), "float64")
 _CHECK_NUMBERS = ["bound_used", "error", "largest_error", "ulps", "first_not_finite", "limit"]
 _CHECK = ["case_id", "status", "why_unchecked", "decisive", "gross", "limit_kind", "limit_origin"]
-_CHECK += ["finding", "hint"]
+_CHECK += ["finding", "failure", "hint"]
 _CHECK_NUMBERS += ["smallest_gain", "smallest_element"]
 # A case that has no value for one of these still gets its row, so that it cannot go unseen.
 _ALWAYS_SHOWN = {"error": ("time", "peak_memory", "error"), "unchecked": ("error",)}
@@ -130,7 +132,8 @@ class Tables:
         """Return the one table that `gradgauge.load` and results.csv show."""
         # The figures come before the columns that are empty in most rows.
         later = list(Case._fields[Case._fields.index("saved_case") :])
-        return self.metrics[[name for name in (*_CASE, *Cell._fields) if name not in later] + later]
+        first = [name for name in (*_CASE, *Cell._fields) if name not in (*later, "samples")]
+        return self.metrics[first + later]
 
     @cached_property
     def cases(self) -> "pd.DataFrame":
@@ -202,6 +205,7 @@ def rows_of(run: Run) -> tuple[list[Row], dict[Row, dict[str, Any]]]:
                 name, each.value, each.unit, low=each.low, high=each.high,
                 status=result.status, reason=result.reason, version=each.version,
                 noise_floor=result.noise_floor if name == "error" else None,
+                samples=tuple(map(float, each.samples or ())),
             )  # fmt: skip
             rows.append((*case, *figure))
         checks |= {(*case, n): _check_row(each, result) for n, each in enumerate(result.checks)}
@@ -219,9 +223,8 @@ def _check_row(check: Check, result: Result) -> dict[str, Any]:
         "why_unchecked": check.why_unchecked,
         "decisive": check.status != "ok" and check is result.decisive_check,
         "gross": check.gross,
-        "finding": str(check)
-        if not check.passed and any(check is c for c in result.causes)
-        else "",
+        "failure": (failure := "" if check.passed else str(check)),
+        "finding": failure if failure and any(check is c for c in result.causes) else "",
         "hint": result.hint or "",
         "cause": check.cause or "",
         "remark": check.remark or "",

@@ -55,7 +55,9 @@ def write_files(repository: Repository, origin: str) -> Iterator[tuple[str, Path
                 yield _create(suite / "optimizers.py", text("optimizers.py"))
             if not repository.asv or (root / "asv.conf.json").exists():
                 yield _create(root / "asv.conf.json", text("asv.conf.json"))
-        yield _create(repository.top / ".github/workflows/gradgauge.yml", text("workflow.yml"))
+        workflows = repository.top / ".github/workflows"
+        yield _create(workflows / "gradgauge.yml", text("workflow.yml"))
+        yield _create(workflows / "gradgauge-history.yml", text("history.yml"))
         ignore = root / ".gitignore"
         present = ignore.read_text(errors="replace").split() if ignore.exists() else []
         yield _append(ignore, "".join(f"{line}\n" for line in _IGNORED if line not in present))

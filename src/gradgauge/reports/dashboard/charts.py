@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import matplotlib
 import pandas as pd
@@ -31,17 +31,19 @@ _FEWEST_STEPS_FOR_A_CURVE = 1000
 class Chart:
     name: str  # Of its files in charts/.
     section: str
-    routine: str
+    routines: list[str]
+    variants: list[str]
     device: str
     dtype: str
     title: str
     origin: str
     colours: dict[str, str]  # For its legend.
+    marks: dict[str, str] = field(default_factory=dict)
     plot: Plot | None = None  # Unless it is in files of its own.
 
     @property
-    def variants(self) -> list[str]:
-        return list(self.colours) if self.section != AUDIT else []
+    def routine(self) -> str:
+        return "" if self.section == AUDIT else self.routines[0]
 
 
 def slug(*words: object, unique: object = ()) -> str:
@@ -77,7 +79,8 @@ class Gallery:
         points = json.dumps([name, plot.points], separators=(",", ":"))
         self._folder.write(f"charts/{name}.js", f"receivePoints(...{points});\n")
         title, legend = f"{key.case}: {history.label}", {key.variant: shade}
-        return Chart(name, "", key.routine, key.device, key.dtype, title, key.origin, legend)
+        scope = [key.routine], [key.variant], key.device, key.dtype
+        return Chart(name, "", *scope, title, key.origin, legend, plot.marks)
 
     def add_snapshots(self, cases: pd.DataFrame) -> None:
         """Add the charts of the latest revision.
@@ -121,9 +124,9 @@ class Gallery:
     def add_audits(self, cases: pd.DataFrame) -> None:
         cases = cases[cases.status.isin(["ok", "failed"]) & cases.error.notna()]
         for _, rows in cases.groupby(["device", "dtype", "machine", "environment"], sort=False):
-            chart = replace(
-                self._start(AUDIT, rows.assign(routine="")), colours=snapshot_charts.PHASES
-            )
+            chart = self._start(AUDIT, rows.assign(routine=""))
+            operations = list(rows.routine.unique())
+            chart = replace(chart, routines=operations, colours=snapshot_charts.PHASES)
             self._add(
                 chart,
                 snapshot_charts.along_the_step(self._canvas, rows),
@@ -140,12 +143,11 @@ class Gallery:
         legend = {variant: colours[variant] for variant in rows.variant if variant in colours}
         # Charts that share a page must not share the ids of their marks.
         matplotlib.rcParams["svg.hashsalt"] = name
-        return Chart(
-            name, section, first.routine, first.device, first["dtype"], title, origin, legend
-        )
+        scope = [first.routine], list(rows.variant.unique()), first.device, first["dtype"]
+        return Chart(name, section, *scope, title, origin, legend)
 
     def _add(self, chart: Chart, plot: Plot, data: pd.DataFrame) -> None:
-        self.charts.append(replace(chart, plot=plot))
+        self.charts.append(replace(chart, marks=plot.marks, plot=plot))
         if self._folder:
             self._folder.write(f"charts/{chart.name}.csv", to_csv(data))
 

@@ -58,6 +58,7 @@ def coverage(
             h
             for h in found
             if (h.key.source, h.key.machine, h.role) == (source, machine, "subject")
+            and not h.is_a_regression_alone
         )
         current = {*environments, ""}
         counts = Counter(h.is_compared_at(newest) for h in own if h.key.environment in current)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from gradgauge.core.errors import UsageError
 from gradgauge.declarations.project import Project
-from gradgauge.metrics.definitions import METRICS, in_unit, label
+from gradgauge.metrics.definitions import METRICS, TO_BASE, in_unit, label
 from gradgauge.numerics.checks import WORST
 from gradgauge.reports.dashboard.revisions import Revision
 from gradgauge.reports.dashboard.steps import Step, noisy_steps
@@ -69,6 +69,7 @@ class Change:
     words: str
     undone: bool = False  # Whether the series has since gone back.
     lone: bool = False  # Whether one result is all there is to show it.
+    causes: tuple[str, ...] = ()
 
     @property
     def size(self) -> str:
@@ -82,15 +83,18 @@ class Change:
 
     @property
     def command(self) -> str:
-        """The command that would confirm a change in time."""
+        """The command that would confirm a change that is in time, or that the gate has found."""
         key = self.key
         if (
-            "time" not in key.metric
+            ("time" not in key.metric and key.source != "compare")
             or self.before.dirty
             or "unknown" in (self.before.commit, self.after.commit)
         ):
             return ""
         commits = [each.commit[:12] for each in (self.before, self.after) if not each.dirty]
+        if not key.dtype and key.source == "compare":  # Of a suite for asv or pytest-benchmark.
+            chosen = f"--routine={key.routine}"
+            return shlex.join(["gradgauge", "compare", *commits, *shlex.split(key.flags), chosen])
         if not key.variant:  # Not one of our suites.
             benchmark = f"{key.routine}.{key.workload.partition('(')[0]}"
             return shlex.join(["asv", "continuous", *commits, "--bench", benchmark]) * (
@@ -114,7 +118,10 @@ class History:
         self.values, self.lows, self.highs, self._floors = figures
         self.values[self.values >= WORST] = np.nan
         statuses, self._verdicts = rows.status.to_numpy(), rows.verdict.to_numpy()
-        self.failed = np.isin(statuses, ["failed", "error"]) | (self._verdicts == "regressed")
+        self._regressed = self._verdicts == "regressed"
+        self.failed = np.isin(statuses, ["failed", "error"]) | (
+            self._regressed & np.isnan(self.values)
+        )
         self.noisy = self.highs > WIDEST * self.lows
         self.notes = [
             ": ".join(filter(None, (verdict or status * (status != "ok"), reason)))
@@ -126,6 +133,11 @@ class History:
         named = np.flatnonzero((versions := rows.version.to_numpy()) != "")
         self.breaks = named[1:][versions[named[1:]] != versions[named[:-1]]]
         self.changes: list[Change] = []
+
+    @property
+    def is_a_regression_alone(self) -> bool:
+        """Whether it has a result only where the gate has found a regression."""
+        return bool(self._regressed.all())
 
     @property
     def label(self) -> str:
@@ -140,7 +152,7 @@ class History:
     def moves(self) -> bool:
         """Whether a chart would show more than a row of a table does."""
         if len(self.measured) + self.failed.sum() < 2 or not len(self.measured):
-            return False
+            return bool(self.changes and len(self.measured))
         values = np.fmax(self.values, self._floors)[np.isfinite(self.values)]
         room = _SAME * np.abs(values).max() * (self.key.metric in _EXACT)
         return bool(
@@ -209,21 +221,24 @@ class History:
         levels = np.cumprod([1.0, *self.values[timed]])
         steps = [Step(index, *levels[n : n + 2]) for n, index in enumerate(timed.tolist())]
         undone = dict(zip(timed.tolist(), _undone(steps), strict=True))
-        for index in sorted([*undone, *np.flatnonzero(self.failed).tolist()]):
+        for index in sorted([*undone, *np.flatnonzero(self._regressed).tolist()]):
             place, base = self.places[index], Revision(self.rows.baseline.iloc[index], False, "")
             ratio = Ratio(self.values[index], self.lows[index], self.highs[index])
             factor, words = ratio.value, f"{ratio} its base's time ({ratio.interval}), by the gate"
             if index not in undone:
-                factor, words = 1.0, f"{self.rows.reason.iloc[index]}, by the gate"
+                factor = ratio.value if ratio.value > 1 else 1.0
+                words = f"{self.rows.reason.iloc[index]}, by the gate"
             # A later comparison cannot tell whether other results or more memory have stayed.
             over = undone.get(index, place < len(self.axis) - 1)
-            yield Change(self.key, self.role, place, base, self.axis[place], factor, words, over)
+            causes = tuple(self.rows.explanation.iloc[index].splitlines())
+            ends = base, self.axis[place]
+            yield Change(self.key, self.role, place, *ends, factor, words, over, causes=causes)
 
 
 def histories(table: pd.DataFrame, revisions: list[Revision], project: Project) -> list[History]:
     """Return a series, with its changes, for each case and metric that was measured."""
     tracked = table.metric.isin(_METRICS) & ~table.source.isin(["verify", "audit"])
-    table = table[tracked].fillna({"threads": 0})
+    table = table[tracked | table.metric.str.endswith(TO_BASE)].fillna({"threads": 0})
     # Both sides of a pair ran in one environment, so its ratio outlasts a change of processor.
     table["environment"] = table.environment.mask(table.source == "compare", "")
     numbers = table.groupby(_PLACE).revision.unique().items()
@@ -266,7 +281,8 @@ def _keep_the_best_evidence(found: list[History]) -> None:
 def _reading_order(key: Key) -> tuple[str | int, ...]:
     """Return a sort key that keeps a case's metrics together, with the usual case first."""
     unusual = key.device != "cpu", key.device, key.threads, key.dtype != "float32", key.dtype
-    return key.routine, key.workload, *unusual, key.variant, _METRICS.index(key.metric)
+    place = _METRICS.index(key.metric) if key.metric in _METRICS else len(_METRICS)
+    return key.routine, key.workload, *unusual, key.variant, place
 
 
 def _undone(steps: list[Step]) -> Iterator[bool]:

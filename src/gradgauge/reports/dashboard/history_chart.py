@@ -53,18 +53,27 @@ def history_chart(canvas: Canvas, history: History, shade: str) -> Plot:
         :, 1
     ]
     heights = np.where(history.failed, top, np.nan_to_num(values, nan=bottom).clip(bottom, top))
-    marks: list[tuple[Any, dict[str, Any]]] = [
-        (history.noisy, {"marker": "o", "ms": 4.5, "mfc": "white"}),
-        (history.failed, {"marker": "X", "ms": 8, "mfc": _RED}),
-        (np.isnan(values) & ~history.failed, {"marker": "s", "ms": 5, "mfc": "white"}),
+    marks: list[tuple[str, str, Any, dict[str, Any]]] = [
+        ("○", "too noisy", history.noisy, {"marker": "o", "ms": 4.5, "mfc": "white"}),
+        ("✖", "a failure", history.failed, {"marker": "X", "ms": 8, "mfc": _RED}),
+        (
+            "□",
+            "no value",
+            np.isnan(values) & ~history.failed,
+            {"marker": "s", "ms": 5, "mfc": "white"},
+        ),
     ]
-    for chosen, style in marks:
+    legend = {"─": "the base"} if paired else {}
+    legend |= {"╎": "a changed benchmark"} if len(history.breaks) else {}
+    for sign, meaning, chosen, style in marks:
         if chosen.any():
+            legend[sign] = meaning
             axes.add_line(Line2D(places[chosen], heights[chosen], ls="", mec=shade, **style))
     for change in (change for change in history.changes if change.factor != 1):
         marker, height = "^" if change.factor > 1 else "v", heights[places == change.place]
+        legend |= {"▲": "a rise"} if change.factor > 1 else {"▼": "a fall"}
         along_axis([change.place] * 2, [0, 1], color=shade, ls=":", lw=1.2)
         axes.add_line(Line2D([change.place], height, marker=marker, mfc=shade, mec="black", ms=8))
     revisions = [history.axis[place].number for place in places.tolist()]
     canvas.explain(places, heights, history.texts(), "", revisions)
-    return canvas.finish()
+    return canvas.finish(legend)

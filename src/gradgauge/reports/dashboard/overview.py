@@ -13,6 +13,7 @@ from gradgauge.reports.dashboard.history import Change
 from gradgauge.reports.dashboard.revisions import Revision
 from gradgauge.reports.markdown import literal
 from gradgauge.reports.ratios import Ratio
+from gradgauge.results.diffs import Diff
 from gradgauge.results.tables import JOB, PLACE, Tables
 
 _CASE = [*JOB, *PLACE, "flags", "variant"]
@@ -23,7 +24,7 @@ _MOST_IN_MARKDOWN = 20
 @dataclass(frozen=True)
 class Failure:
     finding: findings.Finding
-    since: Revision  # The first of the failures that last until now.
+    since: Revision | None  # The first of the failures that last until now.
     name: str  # Of its place on its routine's page.
 
     @property
@@ -46,15 +47,31 @@ class Standing(NamedTuple):
         )
 
 
+class Doubt(NamedTuple):
+    """The cases of one subject and dtype that failed, or that were not checked."""
+
+    kind: str
+    case: Any
+    cases: int
+    workloads: str
+
+
 @dataclass(frozen=True)
 class Overview:
     failures: list[Failure]  # Of subjects and peers.
-    failed: int  # Cases of subjects, as in the next.
-    unchecked: int
+    doubts: list[Doubt]
     changes: list[Change]  # Of subjects. The newest comes first, and then the largest.
     standings: list[Standing]
     coverage: list[Coverage]
     compared_earlier: bool  # Whether any series has two results.
+
+    def count(self, kind: str) -> int:
+        """Count the cases that have failed or are unchecked, or that have this standing."""
+        if kind in ("failed", "unchecked"):
+            return sum(each.cases for each in self.doubts if each.kind == kind)
+        if kind == "regressed":
+            return len(self.regressions)
+        return sum(each.verdict == kind for each in self.standings)
 
     @property
     def regressions(self) -> list[Change]:
@@ -69,21 +86,20 @@ class Overview:
     @property
     def uncompared(self) -> Revision | None:
         """The newest revision, if it was compared with nothing."""
-        newest = self.coverage[0]
-        return None if newest.compared else newest.newest
+        return next((each.newest for each in self.coverage[:1] if not each.compared), None)
 
     @property
     def headline(self) -> str:
         def counted(count: int, what: str) -> str:
             return f"{count or 'no'} {what}{'s' * (count != 1)}"
 
-        parts = [counted(self.failed, "failed check")]
+        parts = [counted(self.count("failed"), "failed check")]
         changes = [
             counted(len(self.regressions), "regression"),
             counted(len(self.improvements), "improvement"),
         ]
         parts += [] if self.uncompared else changes
-        parts += [counted(self.unchecked, "unchecked case")] * bool(self.unchecked)
+        parts += [counted(unchecked := self.count("unchecked"), "unchecked case")] * bool(unchecked)
         text = ", ".join(parts).capitalize() + "."
         if self.uncompared:
             text += f" {self.uncompared.label} was compared with nothing."
@@ -106,6 +122,14 @@ def failures(table: pd.DataFrame, latest: Tables, revisions: list[Revision]) -> 
             yield Failure(finding, revisions[since], slug("finding", unique=(place, index)))
 
 
+def doubts(cases: pd.DataFrame) -> Iterator[Doubt]:
+    subjects = cases[(cases.role == "subject") & (cases.known == "")]
+    for kind, statuses in (("failed", _BROKEN), ("unchecked", ["unchecked"])):
+        chosen = subjects[subjects.status.isin(statuses)]
+        for _, own in chosen.groupby([*summary.FILTERS, "source"], sort=False):
+            yield Doubt(kind, next(own.itertuples()), len(own), findings.listed(own.workload))
+
+
 def standings(cases: pd.DataFrame) -> list[Standing]:
     """Compare each case with its fastest peer. Failures and clear losses come first."""
     rows = {case.Index: case for case in cases[cases.role == "subject"].itertuples()}
@@ -115,7 +139,7 @@ def standings(cases: pd.DataFrame) -> list[Standing]:
     return sorted(found, key=lambda each: (ranks.get(each.verdict, 2), each.speed.value))
 
 
-def markdown(found: Overview, problems: list[str]) -> str:
+def markdown(found: Overview, diffs: list[Diff], problems: list[str]) -> str:
     def of_change(change: Change) -> str:
         key, after = change.key, change.after
         text = literal(
@@ -123,7 +147,9 @@ def markdown(found: Overview, problems: list[str]) -> str:
             f"at {after.label} {after.subject} ({key.machine})"
         )
         confirm = f" Confirm: <code>{literal(change.command)}</code>" if change.command else ""
-        return f"**{change.size}** {text}.{confirm}"
+        return (
+            f"**{change.size}** {text}.{literal(''.join(f' {x}' for x in change.causes))}{confirm}"
+        )
 
     def name(case: Any) -> str:
         return ", ".join(
@@ -141,10 +167,13 @@ def markdown(found: Overview, problems: list[str]) -> str:
         "Failed checks": [
             literal(f"{name(each.case)}, since {each.since.label}: {each.case.reason}")
             for each in found.failures
-            if each.case.role == "subject" and not each.case.known
+            if each.since and each.case.role == "subject" and not each.case.known
         ],
         "Regressions": [of_change(change) for change in found.regressions],
         "Improvements": [of_change(change) for change in found.improvements],
+        "Training runs": [
+            literal(f"{' against '.join(x.names[::-1])}: {x.summary}") for x in diffs
+        ],
         "Speed against the fastest peer, losses first": list(map(of_standing, found.standings)),
     }
     lines = ["## gradgauge report", "", found.headline]

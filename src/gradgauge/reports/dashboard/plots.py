@@ -1,10 +1,8 @@
 """A chart of matplotlib's, with the points that a reader can point at."""
 
-import html
 import math
-import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,11 +10,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
 
-from gradgauge.reports.style import to_svg
+from gradgauge.reports.style import Tags, to_svg
 
 SIZE = (4.2, 2.4)  # In inches. It fits a phone at its natural size.
 _FRAME = (0.2, 0.19, 0.72, 0.78)
-# Its place as shares of the chart from the top left, its words, its variant and its revision.
+# Its place as shares of the chart from the top left, its words, the variant or routine
+# that it belongs to, and its revision.
 Point = tuple[float, float, str, str, int]
 
 
@@ -24,6 +23,7 @@ Point = tuple[float, float, str, str, int]
 class Plot:
     svg: str
     points: list[Point]
+    marks: dict[str, str] = field(default_factory=dict)  # What each kind of mark means.
 
 
 class Canvas:
@@ -36,19 +36,14 @@ class Canvas:
         self.axes.yaxis.set_label_coords(-0.23, 0.5)
         self.axes.set_title("", y=1)  # Or each drawing would lay the axes out once more.
         self._points: list[tuple[Any, Any, Sequence[str], str, Any]] = []
-        self._variants: list[str] = []
+        self.tags = Tags()
 
     def start(self, x_label: str, y_label: str) -> Axes:
         for artist in [*self.axes.lines, *self.axes.collections, *self.axes.texts]:
             artist.remove()
-        self._points, self._variants = [], []
+        self._points, self.tags = [], Tags()
         self.axes.set(xlabel=x_label, ylabel=y_label)
         return self.axes
-
-    def of_variant(self, variant: str) -> dict[str, Any]:
-        """Return the style for one variant's artist, by which the page's filter can hide it."""
-        self._variants.append(variant)
-        return {"gid": f"variant-{len(self._variants) - 1}"}
 
     def explain(
         self, x: Any, y: Any, texts: Sequence[str], variant: str, revisions: Any = -1
@@ -96,19 +91,15 @@ class Canvas:
         axis.set_minor_locator(NullLocator())
         axis.set_major_formatter(FuncFormatter(lambda value, _: wording(value)))
 
-    def finish(self) -> Plot:
+    def finish(self, marks: dict[str, str] | None = None) -> Plot:
         to_shares, points = self.axes.transData + self.figure.transFigure.inverted(), list[Point]()
         for x, y, texts, variant, revisions in self._points:
             across, up = to_shares.transform(np.column_stack([x, y]).astype(float)).T
             columns = across.round(4).tolist(), (1 - up).round(3).tolist(), texts
             numbers = np.broadcast_to(revisions, len(texts)).tolist()
             points += zip(*columns, [variant] * len(texts), numbers, strict=True)
-        svg = re.sub(
-            r'<g id="variant-(\d+)"',
-            lambda found: f'<g data-variant="{html.escape(self._variants[int(found[1])])}"',
-            to_svg(self.figure),
-        )
-        return Plot(svg, [point for point in points if math.isfinite(point[0] + point[1])])
+        points = [point for point in points if math.isfinite(point[0] + point[1])]
+        return Plot(self.tags.applied(to_svg(self.figure)), points, marks or {})
 
 
 def _log_ticks(low: float, high: float) -> list[float]:

@@ -3,8 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from operator import attrgetter
-from types import SimpleNamespace
 from typing import Any
 
 import pandas as pd
@@ -23,7 +21,11 @@ class RatioScale:
     """A log axis for ratios, which always holds 1."""
 
     def __init__(self, ratios: Iterable[Ratio]) -> None:
-        logs = [math.log2(each.value) for each in ratios if each.value > 0 and not each.noisy]
+        logs = [
+            math.log2(each.value)
+            for each in ratios
+            if each.value > 0 and (each.side or not each.noisy)
+        ]
         self._low, self._high = math.floor(min([*logs, -1])) - 0.5, math.ceil(max([*logs, 1])) + 0.5
 
     def place(self, value: float) -> str:
@@ -66,23 +68,10 @@ def share(used: float) -> str:
     return f"{figures.count(used)}x" if used > 1 else "<1%" if used < 0.01 else f"{used:.0%}"
 
 
-def finding_of(case: dict[str, Any], failures: Iterable[Any]) -> str:
-    """Return the name of the finding that a failed case belongs to."""
-    same = attrgetter("variant", "dtype", "device")
-    own = (each for each in failures if same(each.case) == same(SimpleNamespace(**case)))
-    return next((each.name for each in own if case["workload"] in each.finding.workloads), "")
-
-
-def accuracy_rows(cases: pd.DataFrame) -> Iterator[tuple[Any, Counter[str]]]:
-    """Yield for each variant and dtype the case nearest to its bound, and a count of statuses."""
-    groups: dict[object, list[Any]] = {}
-    for case in cases.itertuples():
-        groups.setdefault((case.routine, case.variant, case.device, case.dtype), []).append(case)
-    for own in sorted(groups.values(), key=lambda own: own[0].role != "subject"):
-        nearest = max(
-            own,
-            key=lambda c: (
-                c.bound_used if c.status in ("ok", "failed") and c.bound_used >= 0 else -1
-            ),
-        )
-        yield nearest, Counter(case.status for case in own)
+def accuracy_rows(cases: pd.DataFrame) -> Iterator[tuple[Any, Counter[str], float, float]]:
+    """Yield for each variant and dtype a case, its statuses, and its largest error and share."""
+    groups = cases.groupby(["routine", "variant", "device", "dtype"], sort=False)
+    for own in sorted((own for _, own in groups), key=lambda own: own.role.iloc[0] != "subject"):
+        checked = own[own.status.isin(["ok", "failed"])]
+        counts = Counter[str](own.status.mask(own.known != "", "known"))
+        yield next(own.itertuples()), counts, checked.error.max(), checked.bound_used.max()

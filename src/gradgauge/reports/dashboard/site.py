@@ -27,8 +27,10 @@ from gradgauge.reports.dashboard.folder import SiteFolder
 from gradgauge.reports.dashboard.history import histories
 from gradgauge.reports.dashboard.revisions import at_latest, in_order, without_noisy_repeats
 from gradgauge.reports.dashboard.snapshot_charts import worded_error
+from gradgauge.reports.diff_page import View
 from gradgauge.reports.pages import templates
 from gradgauge.reports.style import chart_style, colours
+from gradgauge.results.diffs import Diff
 from gradgauge.results.store import Run
 from gradgauge.results.tables import Tables
 
@@ -66,8 +68,7 @@ class Report:
         self.comparisons = device_comparison.compare_devices(self.latest)
         self.places = table[["source", "machine", "device", "environment"]].drop_duplicates()
         self.choices = {
-            name: sorted(filter(None, table[name].unique()))
-            for name in ("routine", "variant", "device", "dtype")
+            name: sorted(filter(None, table[name].unique())) for name in summary.FILTERS
         }
         self.colours = {
             str(name): colours(own)
@@ -81,12 +82,14 @@ class Report:
             gallery.add_curves(self.verified, drift=not self.is_a_library)
             gallery.add_audits(self.audited.cases)
         self.charts = gallery.charts
-        subjects = cases[(cases.role == "subject") & (cases.known == "")]
+        self.failed_cases = {
+            number: overview.Failure(finding, None, f"case-{number}")
+            for number, finding in findings.of_each_case(self.latest, self.verified.cases).items()
+        }
         changes = (c for history in self.histories for c in history.changes if c.role == "subject")
         self.overview = overview.Overview(
             list(overview.failures(table, self.latest, self.revisions)),
-            int(subjects.status.isin(["failed", "error"]).sum()),
-            int((subjects.status == "unchecked").sum()),
+            list(overview.doubts(cases)),
             sorted(changes, key=lambda change: (-change.after.number, -change.factor)),
             overview.standings(self.timed),
             coverage(table, self.histories, self.revisions),
@@ -99,6 +102,13 @@ class Report:
 
         yield Page("index", "Overview", "", body("overview.html"))
         yield Page("devices", "Devices and machines", "", body("devices.html"))
+        for name, diff in shared["diffs"].items():
+            yield Page(
+                name,
+                " against ".join(diff.names[::-1]),
+                "",
+                body("diff.html", view=View(diff, name)),
+            )
         for routine in self.choices["routine"]:
             yield Page(
                 charts.slug(routine), routine, routine, body("routine.html", routine=routine)
@@ -107,6 +117,7 @@ class Report:
 
 def build_site(
     tables: Tables,
+    diffs: list[Diff],
     problems: list[str],
     folder: SiteFolder,
     project: Project,
@@ -120,6 +131,7 @@ def build_site(
         "run": None,
         "problems": problems,
         "asv_site": link,
+        "diffs": {charts.slug("diff", *x.names, unique=n): x for n, x in enumerate(diffs)},
         "doubt": "",
     }
     shared |= {
@@ -128,7 +140,7 @@ def build_site(
     }
     for page in report.pages(shared):
         folder.write(f"{page.name}.html", _file([page], shared))
-    folder.write("summary.md", overview.markdown(report.overview, problems))
+    folder.write("summary.md", overview.markdown(report.overview, diffs, problems))
     folder.remove_outdated()
     return report.overview
 
@@ -141,6 +153,7 @@ def single_file(run: Run, tables: Tables, out: Path, doubt: str) -> str:
         "run": run,
         "problems": [],
         "asv_site": None,
+        "diffs": {},
         "doubt": doubt,
     }
     shared |= {

@@ -16,7 +16,7 @@ from gradgauge.reports.ratios import spread
 Colours = dict[str, str]
 PHASES = {"forward": "#0057B8", "backward": "#E68A00", "optimizer": "#7B2D8E"}
 _ERROR = "{:.0e}".format
-_MARKERS = "osD^vP*<>"
+_MARKERS = dict(zip("osD^vP*<>", "●■◆▲▼✚★◀▶", strict=True))
 
 
 def speed_against_error(canvas: Canvas, cases: pd.DataFrame, colours: Colours) -> Plot:
@@ -25,7 +25,7 @@ def speed_against_error(canvas: Canvas, cases: pd.DataFrame, colours: Colours) -
     markers = dict(zip(cases.workload.unique(), itertools.cycle(_MARKERS)))
     for case, error in zip(cases.to_dict("records"), errors, strict=True):
         variant, fill = case["variant"], "white" if case["status"] != "ok" else None
-        style = {"color": colours[variant], "mfc": fill, **canvas.of_variant(variant)}
+        style = {"color": colours[variant], "mfc": fill, **canvas.tags.of(variant=variant)}
         axes.plot(case["time"], error, markers[case["workload"]], ms=6, **style)
         canvas.explain(
             [case["time"]],
@@ -35,18 +35,21 @@ def speed_against_error(canvas: Canvas, cases: pd.DataFrame, colours: Colours) -
             case["revision"],
         )
     canvas.scale("x", cases.time, figures.seconds, least=0.1)
-    return canvas.finish()
+    return canvas.finish(_key(markers))
 
 
 def scaling(canvas: Canvas, cases: pd.DataFrame, colours: Colours) -> Plot:
+    """The line takes the first workload of each size. Any others have marks of their own."""
     axes = canvas.start("elements of input", "time for one call")
+    joined = cases.workload.isin(cases.drop_duplicates("elements").workload)
+    markers = dict(zip(cases.workload[~joined].unique(), itertools.cycle([*_MARKERS][1:])))
     for name, rows in cases.sort_values("elements").groupby("variant", sort=False):
         variant, sizes = str(name), rows.elements.astype(float)
-        axes.plot(
-            sizes, rows.time, "o-", color=colours[variant], ms=4, **canvas.of_variant(variant)
-        )
+        for marker, own in rows.groupby(rows.workload.map(markers).fillna("o-")):
+            style = {"color": colours[variant], "ms": 4, **canvas.tags.of(variant=variant)}
+            axes.plot(own.elements.astype(float), own.time, marker, **style)
         axes.vlines(
-            sizes, rows.low, rows.high, colors=colours[variant], **canvas.of_variant(variant)
+            sizes, rows.low, rows.high, colors=colours[variant], **canvas.tags.of(variant=variant)
         )
         texts = [
             f"{_timed(case)}, {case['elements']:,} elements" for case in rows.to_dict("records")
@@ -54,7 +57,8 @@ def scaling(canvas: Canvas, cases: pd.DataFrame, colours: Colours) -> Plot:
         canvas.explain(sizes, rows.time, texts, variant, rows.revision.to_numpy())
     canvas.scale("x", cases.elements.astype(float), "{:.2g}".format)
     canvas.scale("y", cases.time, figures.seconds, least=0.1)
-    return canvas.finish()
+    on_the_line = cases[joined].sort_values("elements").workload.unique()
+    return canvas.finish({"●": ", ".join(on_the_line)} | _key(markers))
 
 
 def curves(canvas: Canvas, runs: pd.DataFrame, colours: Colours, label: str) -> Plot:
@@ -65,9 +69,11 @@ def curves(canvas: Canvas, runs: pd.DataFrame, colours: Colours, label: str) -> 
         points[(points[:, 1] >= WORST) | (points[:, 1] <= 0), 1] = np.nan
         style: dict[str, Any] = {"color": colours[variant], "alpha": 0.8, "lw": 1}
         for part in np.split(points, np.flatnonzero(points[:, 0] == 0)[1:]):
-            axes.plot(*part.T, ".-", ms=3, **style, **canvas.of_variant(variant))
+            axes.plot(*part.T, ".-", ms=3, **style, **canvas.tags.of(variant=variant))
         if run["first_not_finite"] > 0:
-            axes.axvline(run["first_not_finite"], ls=":", **style, **canvas.of_variant(variant))
+            axes.axvline(
+                run["first_not_finite"], ls=":", **style, **canvas.tags.of(variant=variant)
+            )
         texts = [f"{variant}, step {step:,.0f}: {value:.3g}" for step, value in points]
         canvas.explain(points[:, 0], points[:, 1], texts, variant)
         drawn.append(points)
@@ -85,20 +91,22 @@ def along_the_step(canvas: Canvas, cases: pd.DataFrame) -> Plot:
     )
     # A failure that has no error must not vanish, so it goes on the upper edge.
     cases.loc[cases.error.isna() & (cases.status == "failed"), "height"] = axes.get_ylim()[1]
-    for (phase, failed), rows in cases.groupby(["phase", cases.status == "failed"]):
+    groups = cases.groupby(["routine", "phase", cases.status == "failed"])
+    for (routine, phase, failed), rows in groups:
         style: dict[str, Any] = (
             {"marker": "X", "ms": 9, "mec": "black", "zorder": 3, "clip_on": False}
             if failed
             else {"marker": "o", "ms": 2.5}
         )
+        style |= canvas.tags.of(routine=str(routine))
         axes.plot(rows.place, rows.height, ls="", color=PHASES[str(phase)], **style)
         texts = [
             f"{case.routine}, {phase}, {findings.site(case)}: {worded_error(dict(case))}"
             for _, case in rows.iterrows()
         ]
-        canvas.explain(rows.place, rows.height, texts, "")
+        canvas.explain(rows.place, rows.height, texts, str(routine))
     canvas.scale("x", [0, max(cases.place.max(), 4)], "{:,.0f}".format)
-    return canvas.finish()
+    return canvas.finish({"✖": "a failure"})
 
 
 def worded_error(case: dict[Any, Any]) -> str:
@@ -108,6 +116,12 @@ def worded_error(case: dict[Any, Any]) -> str:
         return f"≤ {text}"
     used = used and f"{used}{' of' * used.endswith('%')} its bound"
     return f"{text} ({used})" if text and used else text or used
+
+
+def _key(markers: dict[str, str]) -> dict[str, str]:
+    """Return for each kind of mark the workloads that have it."""
+    shared = {x: [name for name in markers if markers[name] == x] for x in markers.values()}
+    return {_MARKERS[marker]: ", ".join(names) for marker, names in shared.items()}
 
 
 def _timed(case: dict[Any, Any]) -> str:

@@ -1,7 +1,7 @@
 // The view lives in the address after #, so that a link, a reload and Back all keep it.
 const selects = [...document.querySelectorAll("nav select")];
 const pages = [...document.querySelectorAll("main")];
-const ITEMS = "[data-routine], [data-variant], [data-variants], [data-device], [data-devices], [data-dtype], [data-dtypes]";
+const ITEMS = ["routine", "variant", "device", "dtype"].map((name) => `[data-${name}], [data-${name}s]`).join();
 const currentView = () => new URLSearchParams(location.hash.slice(1));
 
 function matches(element, name, wanted) {
@@ -44,6 +44,13 @@ function show() {
   }
   page.querySelector(".empty").hidden = !filtered || !page.querySelector("section") || anyShown(page);
   for (const note of page.querySelectorAll(".when-filtered")) note.hidden = !filtered;
+  for (const part of page.querySelectorAll(".unfiltered")) part.hidden = filtered;
+  for (const link of page.querySelectorAll("[data-tally]")) {
+    const rows = [...page.querySelectorAll(`[data-counts=${link.dataset.tally}]:not([hidden])`)];
+    const count = rows.reduce((sum, row) => sum + Number(row.dataset.weight ?? 1), 0);
+    link.firstChild.textContent = count;
+    link.classList.toggle("none", !count);
+  }
   for (const details of filtered ? page.querySelectorAll("details.opens") : []) details.open = true;
   for (const link of document.querySelectorAll("nav a:not(.outside), main:not([hidden]) a:not(.outside)")) {
     const clears = link.matches(".clear");
@@ -60,20 +67,35 @@ function show() {
   }
   document.querySelector(".sought")?.classList.remove("sought");
   const sought = document.getElementById(view.get("find"));
-  sought?.closest("details")?.setAttribute("open", "");
+  (sought?.closest("details") ?? sought?.querySelector(":scope > .opens"))?.setAttribute("open", "");
   sought?.classList.add("sought");
-  sought?.scrollIntoView({ block: "center" });
+  sought?.scrollIntoView({ block: sought.matches("section") ? "start" : "center" });
   return page;
 }
 
 let shown = show();
 for (const select of selects) {
-  select.addEventListener("change", () => {
+  const leaves = () => select.name === "routine" && shown.dataset.own;
+  const apply = () => {
     const view = currentView();
-    const leaves = select.name === "routine" && shown.dataset.own;
-    view.set(select.name, leaves ? "" : select.value);
+    view.set(select.name, leaves() ? "" : select.value);
     const here = pages.length > 1 ? `#page=${shown.dataset.page}` : "#";
-    location.href = withFilters(leaves ? select.selectedOptions[0].dataset.href : here, view);
+    location.href = withFilters(leaves() ? select.selectedOptions[0].dataset.href : here, view);
+  };
+  // A key changes a closed list at once. Only Enter may take the reader to another page.
+  let browsing = false;
+  select.addEventListener("keydown", (event) => {
+    if (event.key === "Enter" && leaves() && select.value !== shown.dataset.own) {
+      event.preventDefault();
+      return apply();
+    }
+    browsing = !["Enter", " "].includes(event.key) && !event.altKey;
+  });
+  for (const event of ["keyup", "pointerdown"]) select.addEventListener(event, () => (browsing = false));
+  select.addEventListener("change", () => (browsing && leaves()) || apply());
+  select.addEventListener("blur", () => {
+    browsing = false;
+    if (leaves()) select.value = shown.dataset.own;
   });
 }
 for (const event of ["hashchange", "pageshow"]) {

@@ -1,4 +1,4 @@
-// Pointing at a chart, or tapping it, reads out the nearest point.
+// Pointing at a chart, or tapping it, reads out the nearest point. The arrow keys go through them all.
 const tip = document.getElementById("tip");
 const loaded = new Map(); // The points of each chart, or a promise of them.
 const waiting = new Map();
@@ -34,27 +34,56 @@ function say(text, revision, x, y) {
   tip.style.top = `${scrollY + y + 8}px`;
 }
 
-async function point(event) {
+function clear() {
+  tip.hidden = true;
+  for (const mark of document.querySelectorAll(".mark")) mark.remove();
+}
+
+// `choose` picks one of a chart's points, which come from left to right.
+async function read(event, choose) {
   if (tip.contains(event.target)) return;
   latest = event;
   const target = event.target.closest?.(".plot, [data-tip]");
-  for (const mark of document.querySelectorAll(".mark")) mark.remove();
-  if (!target) return void (tip.hidden = true);
+  if (!target) return clear();
+  const wanted = document.querySelector(`select[name=${target.dataset.by ?? "variant"}]`)?.value;
+  const points = target.dataset.tip ? [] : await pointsOf(target);
+  if (latest !== event) return;
+  clear();
   const box = target.getBoundingClientRect();
   if (target.dataset.tip) return say(target.dataset.tip, target.dataset.revision, box.left + box.width / 2, box.bottom - 8);
-  const variant = document.querySelector("select[name=variant]")?.value;
-  const points = (await pointsOf(target)).filter((each) => !variant || !each[3] || each[3] === variant);
-  if (latest !== event || !points.length) return;
-  // Along a history the commit matters more than the height.
-  const weight = target.dataset.file ? 0.2 : 1;
-  const distance = ([x, y]) =>
-    Math.hypot(box.left + x * box.width - event.clientX, weight * (box.top + y * box.height - event.clientY));
-  const [x, y, text, , revision] = points.reduce((a, b) => (distance(b) < distance(a) ? b : a));
+  const shownPoints = points.filter((each) => !wanted || !each[3] || each[3] === wanted).sort((a, b) => a[0] - b[0]);
+  if (!shownPoints.length) return;
+  const [x, y, text, , revision] = choose(shownPoints, box, target);
   const mark = Object.assign(document.createElement("i"), { className: "mark" });
   Object.assign(mark.style, { left: `${100 * x}%`, top: `${100 * y}%` });
   target.append(mark);
   say(text, revision, box.left + x * box.width, box.top + y * box.height);
 }
 
+function point(event) {
+  read(event, (points, box, target) => {
+    // Along a history the commit matters more than the height.
+    const weight = target.dataset.file ? 0.2 : 1;
+    const distance = ([x, y]) =>
+      Math.hypot(box.left + x * box.width - event.clientX, weight * (box.top + y * box.height - event.clientY));
+    return points.reduce((a, b) => (distance(b) < distance(a) ? b : a));
+  });
+}
+
+let place = 0;
+const MOVES = { ArrowRight: 1, ArrowDown: 1, ArrowLeft: -1, ArrowUp: -1, Home: -Infinity, End: Infinity };
+const move = (event, by) => read(event, (points) => points[(place = Math.min(Math.max(place + by, 0), points.length - 1))]);
+
+for (const each of document.querySelectorAll(".plot, [data-tip]:not(:has(a))")) each.tabIndex = 0;
 for (const event of ["mousemove", "click"]) addEventListener(event, point);
-addEventListener("hashchange", () => (tip.hidden = true));
+addEventListener("focusin", (event) => event.target.matches?.(":focus-visible") && move(event, -Infinity));
+addEventListener("keydown", (event) => {
+  if (event.key === "Escape") clear();
+  if (!event.target.matches?.(".plot")) return;
+  if (event.key === "Enter") tip.querySelector("a")?.click();
+  if (event.key in MOVES && !event.altKey) {
+    event.preventDefault();
+    move(event, MOVES[event.key]);
+  }
+});
+addEventListener("hashchange", clear);
