@@ -97,8 +97,8 @@ class _Categorical(Pd):
             drawn, noise = fused.noise_mode(logits, generator, viz)
         else:
             logits = self._wide_logits().detach()
-            drawn, handicap = drawing.noise_mode(logits, generator)
-            noise = -handicap if viz else handicap
+            drawn, logs = drawing.noise_mode(logits, generator)
+            noise = logs.neg_().log_().neg_() if viz else logs
         if not viz:
             return drawn
         return present(drawn, viz, logits=logits, noise=noise, noise_logits=logits + noise)

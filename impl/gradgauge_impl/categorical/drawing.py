@@ -20,12 +20,15 @@ def mode(logits: Tensor) -> Tensor:
 
 
 def noise_mode(logits: Tensor, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
-    """The choice, and the negative of its Gumbel noise."""
+    """The choice, and log(u) for the uniform numbers u whose Gumbel noise is -log(-log(u)).
+
+    The largest sum of logit and noise is at the lowest p / log(u), which spares a logarithm.
+    """
     uniform = uniform_like(logits.shape, logits, generator)
-    # A uniform number can be exactly 0, and its noise of -inf would tie with the masked classes.
-    handicap = uniform.clamp_min_(torch.finfo(logits.dtype).tiny).log_().neg_().log_()
-    # Shift first, or a large offset would round the noise away.
-    return mode((logits - row_maximum(logits)).sub_(handicap)), handicap
+    # A uniform number can be exactly 0, and would then tie with the masked classes.
+    logs = uniform.clamp_min_(torch.finfo(logits.dtype).tiny).log_()
+    best, index = logits.softmax(-1).div_(logs).min(-1)
+    return index.where(best < 0, NO_CLASS), logs
 
 
 def sample(logits: Tensor, sample_shape: torch.Size, generator: torch.Generator | None) -> Tensor:

@@ -52,7 +52,7 @@ class Budget:
                         spent += timer.sample() * timer.calls
 
 
-QUICK, FULL, PAIRED = Budget(0.25), Budget(1.0), Budget(0.4, fewest=9, most=100)
+QUICK, FULL, PAIRED = Budget(0.1), Budget(1.0), Budget(0.4, fewest=9, most=100)
 
 
 @dataclass
