@@ -41,7 +41,7 @@ class Ratio(NamedTuple):
     def side(self) -> int:
         """It is 1 if the ratio is clearly above 1, -1 if it is clearly below, and otherwise 0."""
         low, high = (self.value if math.isnan(end) else end for end in self[1:])
-        return (low > 1) - (high < 1)
+        return int(low > 1) - int(high < 1)
 
     @property
     def interval(self) -> str:

@@ -65,6 +65,7 @@ def _worded(regression: dict[str, Any]) -> str:
     if name == "mean_time":
         return f"{ends[1]:.2f}x its base's mean time"
     if name in METRICS and all(isinstance(end, int | float) for end in ends):
-        levels = " → ".join(in_unit(end, METRICS[name].unit) for end in ends)
+        old, new, rise = (in_unit(x, METRICS[name].unit) for x in (*ends, ends[1] - ends[0]))
+        levels = f"{old} → {new}" if old != new else f"{old}, and now {rise} more"
         return f"{name.replace('_', ' ')} {levels}"
     return f"{name}: {regression.get('detail') or ' → '.join(map(str, ends))}"

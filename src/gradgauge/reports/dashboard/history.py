@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from gradgauge.core.errors import UsageError
 from gradgauge.declarations.project import Project
+from gradgauge.metrics import figures
 from gradgauge.metrics.definitions import METRICS, TO_BASE, in_unit, label
 from gradgauge.numerics.checks import WORST
 from gradgauge.reports.dashboard.revisions import Revision
@@ -76,7 +77,7 @@ class Change:
         if words := {0: "to 0", 1: "worse", math.inf: "from 0"}.get(self.factor):
             return words
         if 0.1 < self.factor < 10:
-            return f"{self.factor - 1:+.0%}"
+            return f"{self.factor - 1:+.{int(abs(self.factor - 1) < 0.02)}%}"
         times = max(self.factor, 1 / self.factor)
         wording = f"{times:.0f}x" if times < 1e4 else f"{times:.0e}x"
         return f"{wording} {'more' if self.factor > 1 else 'less'}"
@@ -114,8 +115,8 @@ class History:
         self.key, self.rows, self.axis = key, rows, axis
         self.role, self.baseline = rows.role.iloc[-1], rows.baseline.iloc[-1]
         self.places = np.searchsorted([each.number for each in axis], rows.revision)
-        figures = rows[["value", "low", "high", "noise_floor"]].to_numpy(copy=True).T
-        self.values, self.lows, self.highs, self._floors = figures
+        columns = rows[["value", "low", "high", "noise_floor"]].to_numpy(copy=True).T
+        self.values, self.lows, self.highs, self._floors = columns
         self.values[self.values >= WORST] = np.nan
         statuses, self._verdicts = rows.status.to_numpy(), rows.verdict.to_numpy()
         self._regressed = self._verdicts == "regressed"
@@ -182,8 +183,8 @@ class History:
     def texts(self) -> list[str]:
         """Each result in words."""
         unit, texts = self.key.unit, []
-        figures = (each.tolist() for each in (self.values, self.lows, self.highs, self.noisy))
-        for value, low, high, noisy, note in zip(*figures, self.notes, strict=True):
+        columns = (each.tolist() for each in (self.values, self.lows, self.highs, self.noisy))
+        for value, low, high, noisy, note in zip(*columns, self.notes, strict=True):
             text = "" if math.isnan(value) else self.worded(value)
             text += f" ({in_unit(low, unit)} to {in_unit(high, unit)})" if low <= high else ""
             texts.append(", ".join(filter(None, (text, NOISY * noisy, note))))
@@ -224,7 +225,8 @@ class History:
         for index in sorted([*undone, *np.flatnonzero(self._regressed).tolist()]):
             place, base = self.places[index], Revision(self.rows.baseline.iloc[index], False, "")
             ratio = Ratio(self.values[index], self.lows[index], self.highs[index])
-            factor, words = ratio.value, f"{ratio} its base's time ({ratio.interval}), by the gate"
+            factor = ratio.value
+            words = f"{figures.times(factor)} its base's time ({ratio.interval}), by the gate"
             if index not in undone:
                 factor = ratio.value if ratio.value > 1 else 1.0
                 words = f"{self.rows.reason.iloc[index]}, by the gate"
