@@ -1,7 +1,12 @@
 """The gate on tests that use pytest-benchmark's fixture."""
 
+import html
+import re
+import shlex
+
 import pytest
-from existing_project import changes, committed, outcomes, package, put
+import torch
+from existing_project import changes, committed, outcomes, package, put, with_asv
 from toy_project import UNTIMED
 
 from support import commit_all
@@ -169,3 +174,25 @@ def test_a_path_without_benchmarks_is_named(gradgauge, tmp_path, path, message):
     project = committed(tmp_path, {"shop.py": ""})
     finished = gradgauge("compare", "HEAD", "--pytest", path, *UNTIMED, cwd=project)
     assert (finished.status, message in finished.err) == (2, True), finished.err
+
+
+@pytest.mark.parametrize("suite", ["pytest", "asv", "function"])
+def test_the_dashboards_command_confirms_a_regression(gradgauge, tmp_path, suite):
+    code = "def sell(x=None): spend({}); return x if x is None else {} * x"
+    project, flags = tmp_path / "project", []
+    if suite == "asv":
+        with_asv(project, code.format(0.01, 1), "def time_sell(): shop.sell()")
+    else:
+        test = "import shop\ndef test_it(benchmark): benchmark(shop.sell)"
+        files = {"tests/test_speed.py": test} if suite == "pytest" else {}
+        committed(project, {"shop/__init__.py": package(code.format(0.01, 1))} | files)
+        torch.save({"x": torch.ones(3)}, tmp_path / "x.pt")
+        own = ["--function=shop:sell", "--inputs=../x.pt", "--dtype=float32", "--workload=captured"]
+        flags = ["--pytest=tests"] if suite == "pytest" else own
+    put(project, {"shop/__init__.py": package(code.format(0.02, 2))})
+    commit_all(project, "Worse")
+    assert gradgauge("compare", "HEAD~1", "HEAD", *flags, cwd=project).status == 1
+    assert gradgauge("report", "reports/compare", "--out=reports/site", cwd=project).status == 0
+    page = (project / "reports/site/index.html").read_text()
+    command = html.unescape(re.search("<code>gradgauge (.*?)</code>", page)[1])
+    assert gradgauge(*shlex.split(command), cwd=project).status == 1, command

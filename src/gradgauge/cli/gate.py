@@ -64,6 +64,7 @@ def _compare(plan: Plan, gate: Gate, trees: Trees, shard: str | None, out: Path)
     )
     environment = plan.environment() | plan.share(shard)
     environment["further_cases"] = sum(len(group.variants) for group in gate.further)
+    environment["flags"] = plan.flags
     if any(pythons):
         environment |= {"pythons": pythons, "packages": differing_packages(*pythons)}
     with comparison_folder(out):

@@ -25,15 +25,14 @@ def comparison_rows(file: Path, stored: Any) -> Iterator[Row]:
         for each in document["cases"]:
             yield from (
                 (*origin_of("compare", found, case.device), *case, *figure)
-                for case, figure in _rows(each, base)
+                for case, figure in _rows(each, base, shlex.join(found.get("flags", ())))
             )
 
 
-def _rows(stored: dict[str, Any], base: str) -> Iterator[tuple[Case, Cell]]:
+def _rows(stored: dict[str, Any], base: str, flags: str) -> Iterator[tuple[Case, Cell]]:
     result, time = stored["head"], stored["time"] or {}
     keys = ("routine", "workload", "dtype", "device", "variant", "role")
     names: dict[str, Any] = {key: str(result[key]) for key in keys}
-    flags = shlex.join(result.get("flags") or ())
     case = Case(**names, threads=int(result["threads"]), baseline=base, flags=flags)
 
     def explained(metric: str, verdict: str) -> Case:

@@ -94,8 +94,9 @@ class Change:
             return ""
         commits = [each.commit[:12] for each in (self.before, self.after) if not each.dirty]
         if not key.dtype and key.source == "compare":  # Of a suite for asv or pytest-benchmark.
-            chosen = f"--routine={key.routine}"
-            return shlex.join(["gradgauge", "compare", *commits, *shlex.split(key.flags), chosen])
+            file, of_pytest, _ = key.routine.partition("::")
+            chosen = [*[f"--pytest={file}"] * bool(of_pytest), f"--routine={key.routine}"]
+            return shlex.join(["gradgauge", "compare", *commits, *chosen])
         if not key.variant:  # Not one of our suites.
             benchmark = f"{key.routine}.{key.workload.partition('(')[0]}"
             return shlex.join(["asv", "continuous", *commits, "--bench", benchmark]) * (
