@@ -32,6 +32,7 @@ DIFFERENT = {
     "scaled_head": ("initial weights", "it is 2 times larger"),
     "other_batch": ("batch", "args[0]"),
     "shifted_labels": ("batch", "labels"),
+    "scaled_embedding": ("module output", "the input of Text.blocks.0\n"),
     "norm_eps": ("module output", "the output of Text.blocks.0.norm"),
     "tanh_gelu": ("module output", "the input of Text.blocks.0.down"),
     "sees_the_future": ("module output", "the input of Text.blocks.1.up"),
@@ -51,6 +52,7 @@ DIFFERENT = {
     "clipped_by_value": ("clipping or scaling", "does not call clip_grad_norm_"),
     "early_schedule": ("rate", "one step ahead"),
     "no_schedule": ("rate", "never changes"),
+    "other_rate": ("rate", "Step 1"),
     "other_eps": ("update", "eps is 1e-08 in a and 1e-06 in b"),
     "other_beta": ("update", "betas[1]"),
     "no_decay": ("update", "weight_decay"),
@@ -123,6 +125,7 @@ class Text(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         places = torch.arange(tokens.shape[1], device=tokens.device)[None]
         x = self.embed(tokens) + self.places(places)
+        x = 1.0001 * x if "scaled_embedding" in self.changes else x
         for block in self.blocks:
             x = x.detach() if block.is_last and "detached" in self.changes else x
             x = _called(block, x, self.changes)
@@ -223,6 +226,8 @@ def _optimizers(weights: list[Tensor], changes: Changes) -> list[torch.optim.Opt
         "fused": "fused_optimizer" in changes,
         "foreach": "foreach" in changes,
     }
+    if "other_rate" in changes:
+        options["lr"] *= 1.00001
     kind = _UnseenAdamW if "unseen_optimizer" in changes else torch.optim.AdamW
     groups = [weights[:3], weights[3:]] if "two_optimizers" in changes else [weights]
     return [kind(group[int("left_out" in changes) :], **options) for group in groups]

@@ -83,6 +83,7 @@ def test_a_fault_is_named_first(trusted, tmp_path, change):
     stage, words = DIFFERENT[change]
     assert (found.verdict, found.first.stage) == ("different", stage), found
     assert words in str(found)
+    assert found.first.size > found.first.allowed
 
 
 @pytest.mark.parametrize("shared", ["autocast", "bfloat16", "unseen_optimizer", "unseen_kernel"])
@@ -91,6 +92,39 @@ def test_a_small_fault_shows_beside_coarse_or_hidden_arithmetic(trusted, tmp_pat
     b = record(tmp_path / "b", "text", 0, f"{shared}+{change}")
     found = gradgauge.diff(trusted("text", shared), b)
     assert (found.verdict, found.first.stage) == ("different", DIFFERENT[change][0]), found
+
+
+class ScaledSGD(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight -= self.defaults["lr"] * self.factor * weight.grad
+
+
+def with_a_gain(gain, rate):
+    for name, factor in (("a", 1), ("b", 1 + gain)):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.LayerNorm(512), torch.nn.Linear(512, 4))
+        optimizer, batch = ScaledSGD(model.parameters(), rate), torch.randn(2, 512)
+        optimizer.factor = factor
+        with gradgauge.record(name):
+            for _ in range(3):
+                optimizer.zero_grad()
+                (model(batch) - 1).square().mean().backward()
+                optimizer.step()
+    return gradgauge.diff("a", "b")
+
+
+@pytest.mark.parametrize("gain", [1.5e-5, 4e-5])
+def test_a_gain_that_an_update_may_have_is_no_fault_of_a_later_step(gain):
+    found = with_a_gain(gain, rate=0.01)
+    assert found.status == 0, found
+
+
+def test_a_gain_that_fails_is_shown_beside_the_limit_that_it_is_over():
+    first = with_a_gain(5.2e-5, rate=1.0).first
+    assert (first.step, first.stage) == (1, "update")
+    assert first.allowed < first.size == pytest.approx(5.2e-5, rel=1e-3)
 
 
 def test_autocast_is_the_same_formula_with_more_error_either_way_round(trusted):

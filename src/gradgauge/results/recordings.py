@@ -24,6 +24,7 @@ from gradgauge.results.health import Health
 
 FORMAT, FORMAT_VERSION, FILE_NAME = "gradgauge-recording", 1, "recording.json"
 _UNFINISHED = "unfinished"
+_BIT_SETS = ("behind", "nearest")
 DIGEST_MODULUS = 1 << 52  # Digests add up, and stay exact in any reader of JSON.
 REDRAWN = "a dropout that the backward pass draws anew"
 
@@ -62,6 +63,7 @@ class Point:
         size: The norm of the twin's tensor.
         error: The norm of the difference between the real tensor and the twin's.
         behind: The points that it was computed from. Bit n stands for the step's n-th point.
+        nearest: Those of them that reach it past no other activation.
         work: The coarsest format that was computed in on the way to it.
         leaf: The coarsest format among the values that the twin had to take as given.
         blur: The relative error that the twin has taken over from the real run.
@@ -81,6 +83,7 @@ class Point:
     size: float = 0.0
     error: float = 0.0
     behind: int = 0
+    nearest: int = 0
     work: str = "float32"
     leaf: str = "float32"
     blur: float = 0.0
@@ -104,6 +107,7 @@ class Point:
             size=math.hypot(self.size, other.size),
             error=math.hypot(self.error, other.error),
             behind=self.behind | other.behind,
+            nearest=self.nearest | other.nearest,
         )
 
     def times(self, factor: float) -> "Point":
@@ -231,11 +235,11 @@ def _encoded(point: Point) -> dict[str, Any]:
             given[name] = capped(x)
         elif isinstance(x, dict):
             given[name] = {fact: max(capped(number), -WORST) for fact, number in x.items()}
-    return {"kind": point.kind} | given | {"behind": f"{point.behind:x}"}
+    return {"kind": point.kind} | given | {n: f"{given[n]:x}" for n in _BIT_SETS if n in given}
 
 
 def _decoded(given: dict[str, Any]) -> Point:
-    changed: dict[str, Any] = {"behind": int(given["behind"], 16)}
+    changed: dict[str, Any] = {n: int(given[n], 16) for n in _BIT_SETS if n in given}
     for name in given.keys() & {"values", "live"}:
         data = base64.b64decode(given[name], validate=True)
         changed[name] = tuple(memoryview(data).cast("d"))

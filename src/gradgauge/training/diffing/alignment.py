@@ -21,7 +21,7 @@ def joined(ranks: list[Stored]) -> Stored:
         }
         step = replace(parts[0], points=dict(parts[0].points), **flags)
         for point in (p for part in parts[1:] for p in part.of(*_OF_THE_BATCH)):
-            step.add(replace(point, behind=0))  # Each rank numbers its own points.
+            step.add(replace(point, behind=0, nearest=0))  # Each rank numbers its own points.
         for point in step.of("loss", "flow"):  # DDP takes the mean of the ranks' gradients.
             step.points[point.key] = point.times(1 / len(ranks))
         steps.append(step)

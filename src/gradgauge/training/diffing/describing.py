@@ -60,7 +60,9 @@ class Describer:
 
     def _scaled(self, gap: Gap, what: str = "it") -> list[str]:
         gain = gap.gain if len(gap.a.values) > 1 and gap.a.kind != "flow" else None
-        return [] if gain is None else [f"In {self._b}, {what} is {times(gain)}."]
+        if gain is None or 2 * abs(gain - 1) < gap.distance:
+            return []
+        return [f"In {self._b}, {what} is {times(gain)}."]
 
     def _among(self, gap: Gap, plural: str) -> list[str]:
         """Say how many of the points of this kind differ, and whether by one factor."""

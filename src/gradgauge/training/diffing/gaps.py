@@ -7,7 +7,8 @@ run in bfloat16 is compared as sharply as one in float32.
 
 As long as the twins have agreed to far more digits than float32 has, no such error has come in, and
 the next point is held to little more than its own rounding. Once one has, later points get the
-errors of the real runs as their noise.
+errors of the real runs as their noise. An update may also be off by a small factor, which moves all
+the weights the same way. What is excused there must be excused in the later steps too.
 """
 
 import math
@@ -25,6 +26,7 @@ from gradgauge.results.recordings import Key, Point, Step
 _FLOAT32 = UNIT_ROUNDOFFS["float32"]
 # A run that lacks one of these has a zero there. Other points are compared only if both have them.
 _ZERO_IF_ABSENT = ("gradient", "applied", "update", "change")
+_FREE_OF_THE_WEIGHTS = ("batch", "rate")
 Values = tuple[float, ...]
 
 
@@ -63,13 +65,17 @@ class Measurer:
 
     def __init__(self) -> None:
         self.exact = True
-        self._excused = self._own = 0.0  # Of all updates so far.
+        self._excused = self._own = self._moved = 0.0  # Of all updates so far.
+        self._drift, self._largest = 0.0, dict[Key, float]()
         self._smallest_fault = math.inf
 
     def step(self, a: Step, b: Step, scale: float) -> dict[Key, Gap]:
         """Return the gaps of one step. The second run's loss is `scale` times the first's."""
         gaps, self._smallest_fault = {}, math.inf
         carried = max(ratio(self._excused, self._own), 1) if self._own else 1.0
+        if self._moved:
+            gain = min(self._excused / self._moved, policy.UPDATE_GAIN)
+            self._drift = policy.TIMES_THE_BASELINE * gain
         for key in dict.fromkeys([*a.points, *b.points]):
             first, second = a.points.get(key), b.points.get(key)
             if key[0] in _ZERO_IF_ABSENT and (known := first or second):
@@ -91,6 +97,7 @@ class Measurer:
             self.exact &= gap.distance * policy.NEGLIGIBLE > self._smallest_fault
         if gap.a.kind == "update":
             self._excused += gap.distance * max(gap.a.size, gap.b.size)
+            self._moved += max(gap.a.size, gap.b.size)
             self._own += max(_error_at(_FLOAT32, each) for each in (gap.a, gap.b))
 
     def _gap(self, a: Point, b: Point, carried: float) -> Gap:
@@ -103,10 +110,17 @@ class Measurer:
         if a.leaf != b.leaf:
             level = max(level, UNIT_ROUNDOFFS[a.leaf], UNIT_ROUNDOFFS[b.leaf])
         exact, level = self.exact and not level, max(level, _FLOAT32)
-        share = _relative_noise(a, b, level, exact, carried)
+        share = max(_relative_noise(a, b, level, exact, carried), self._drift_of(a))
         found = [_judged(x, y, share * size) for x, y, size in _views(a, b)]
         distance, allowed, used = min(found, key=lambda each: each[2])
         return Gap(a, b, distance, allowed, used, exact)
+
+    def _drift_of(self, point: Point) -> float:
+        """A gain of the updates is a gain of the point's whole change, however small it now is."""
+        if point.kind in _FREE_OF_THE_WEIGHTS or not 0 < point.size < math.inf:
+            return 0.0
+        largest = self._largest[point.key] = max(self._largest.get(point.key, 0), point.size)
+        return self._drift * largest / point.size
 
 
 def _same_dropout_rate(a: Point, b: Point) -> bool:
@@ -163,4 +177,6 @@ def _judged(a: Values, b: Values, noise: float) -> tuple[float, float, float]:
         got, exact = (torch.tensor(each, dtype=torch.float64) for each in (b, a))
         rounding = Noise(torch.float64, least=noise / math.sqrt(len(a)))
         used = Assessment(got, exact, rounding).used
+        if distance <= limit and used > 1:  # Its gain or its worst element has a lower limit.
+            limit = distance / used
     return ratio(distance, size), ratio(limit, size) if size else 0.0, used

@@ -4,12 +4,14 @@ Only what training goes on from decides: the weights, the gradients that the opt
 factor of the clipping, the buffers and the updates. Batches, activations and losses may differ
 without harm, as they do with another amount of padding. So they are searched only after the
 gradients have turned out to differ, and one of them counts only if its difference lives on in all
-that is computed from it.
+that is computed from it. From there the difference is followed back, since a normalisation may have
+hidden it in one branch while a residual connection carried it on.
 """
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 from statistics import median
 
 from gradgauge.numerics import policy
@@ -19,6 +21,10 @@ from gradgauge.training.diffing.gaps import Gap
 
 CLOSE = 1 / policy.NEGLIGIBLE
 _NO_PART_OF_THE_FORMULA = ("lr", "initial_lr", "foreach", "fused", "capturable", "differentiable")
+STAGES: dict[str, Stage] = {
+    "weights": "initial weights", "batch": "batch", "output": "module output", "loss": "loss",
+    "flow": "gradient", "gradient": "gradient", "update": "update",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -60,12 +66,19 @@ class StepPair:
             return self._forward() or self._backward(applied, clipping)
         if buffers := self.differing("buffer"):
             return self._forward() or Origin("buffer", buffers[0])
-        if not updates:
-            return None
-        rates = [self.gaps.get(("rate", gap.name)) for gap in updates]
+        rates = [self.gaps.get(("rate", gap.name)) for gap in updates or self._following_the_rate()]
         if rate := next((gap for gap in rates if gap and gap.differs), None):
             return Origin("rate", rate)
-        return self._by_chance("update", updates[0])
+        return self._by_chance("update", updates[0]) if updates else None
+
+    def _following_the_rate(self) -> list[Gap]:
+        """Return the updates that differ as much as their rates, which are judged more sharply."""
+        return [
+            gap
+            for gap in self.of("update")
+            if (rate := self.gaps.get(("rate", gap.name)))
+            and math.isclose(gap.distance, rate.distance, rel_tol=policy.PLAINLY_WRONG)
+        ]
 
     def _has_moved(self) -> bool:
         return any(gap.a.size for gap in self.of("update"))
@@ -97,7 +110,18 @@ class StepPair:
         for batch in self.differing("batch"):
             if self.is_behind(batch.a, first, 0) and self._lasts(batch):
                 return self._by_chance("batch", batch)
-        return self._by_chance("loss" if first.a.kind == "loss" else "module output", first)
+        first = self._traced_back(first)
+        return self._by_chance(STAGES[first.a.kind], first)
+
+    def _traced_back(self, gap: Gap) -> Gap:
+        """Return the start of the unbroken chain of differences that leads to this one."""
+        earlier = takewhile(lambda each: each is not gap, self.differing("batch", "output", "loss"))
+        for source in reversed(list(earlier)):
+            a, b = source.a, source.b
+            free_of_padding = a.rows == b.rows or (a.live_rows and b.live_rows)
+            if free_of_padding and gap.a.nearest & self._bits[0][a.key]:
+                gap = source
+        return gap
 
     def _backward(self, applied: list[Gap], clipping: list[Gap]) -> Origin:
         gradients = self.of("gradient")

@@ -12,10 +12,7 @@ from gradgauge.results.recordings import Step, Stored
 from gradgauge.training.diffing import alignment, precision
 from gradgauge.training.diffing.describing import Describer
 from gradgauge.training.diffing.gaps import Gap, Measurer
-from gradgauge.training.diffing.locating import Origin, StepPair
-
-_STAGES: dict[str, Stage] = {"weights": "initial weights", "output": "module output"}
-_STAGES |= {"loss": "loss", "flow": "gradient", "gradient": "gradient", "update": "update"}
+from gradgauge.training.diffing.locating import STAGES, Origin, StepPair
 
 
 def compare(first: Path, second: Path) -> Diff:
@@ -121,7 +118,7 @@ class Comparison:
         looks = f"{own.work} does not explain that error. `gradgauge audit` names the operation."
         if own.work == "float16" and own.kind != "output":
             looks = "Its gradients may underflow float16. A scale on the loss prevents that."
-        self._mark(self._pairs[0], _STAGES[own.kind], gap, (error, allowed), looks)
+        self._mark(self._pairs[0], STAGES[own.kind], gap, (error, allowed), looks)
         self.diff.verdict = "inaccurate"
         factor = capped(error / max(precision.relative_error(other), policy.ZERO_IN_FLOAT64))
         self.diff.error_ratio = factor if side else 1 / factor

@@ -57,7 +57,7 @@ class Parameters:
         """Record what has been done to the weights since the optimizer's step."""
         self._buffers.clear()
         for name, x in self.named.items():
-            if replace(self._twin.shadows.trail(x), behind=0) != self._latest[name].trail:
+            if self._twin.shadows.trail(x).without_points() != self._latest[name].trail:
                 self._add_change("change", name, x)
 
     def before_backward(self) -> None:
@@ -166,7 +166,7 @@ class Parameters:
             [summary(each) for each in forms] for summary in (sketches.sketch, sketches.sample)
         ]
         pairs = (torch.stack([each[0], each[-1]]) for each in found)
-        return _Values(*pairs, replace(shadows.trail(x), behind=0))  # type: ignore[call-arg, arg-type]
+        return _Values(*pairs, shadows.trail(x).without_points())  # type: ignore[call-arg, arg-type]
 
     def _put(
         self,

@@ -29,10 +29,14 @@ class Trail:
 
     line: str = ""
     behind: int = 0
+    nearest: int = 0
     work: str = "float64"
     leaf: str = "float32"
     blur: float = 0.0
     why_blurred: str = ""
+
+    def without_points(self) -> "Trail":
+        return replace(self, behind=0, nearest=0)
 
     def blurred(self, why: str, by: float | None = None) -> "Trail":
         """Return the trail of values that have an error of the real run, by default all of it."""
@@ -42,14 +46,16 @@ class Trail:
 
 def merged(trails: Iterable[Trail], line: str, *formats: str) -> Trail:
     """Return the trail of a result that is computed from these, in these formats."""
-    behind, works, leaves, worst = 0, {"float64", *formats}, {"float32"}, Trail()
+    behind = nearest = 0
+    works, leaves, worst = {"float64", *formats}, {"float32"}, Trail()
     for trail in trails:
         behind |= trail.behind
+        nearest |= trail.nearest
         works.add(trail.work)
         leaves.add(trail.leaf)
         worst = trail if trail.blur > worst.blur else worst
     work, leaf = (max(sorted(each), key=UNIT_ROUNDOFFS.__getitem__) for each in (works, leaves))
-    return Trail(line, behind, work, leaf, worst.blur, worst.why_blurred)
+    return Trail(line, behind, nearest, work, leaf, worst.blur, worst.why_blurred)
 
 
 def is_inexact(x: Tensor) -> bool:
@@ -97,7 +103,7 @@ class Shadows:
             return Trail(work=format_of(x)).blurred("a sparse, quantised or other special tensor")
         if (found := self._trails.get(x.untyped_storage())) is None:
             return merged([Trail(leaf=format_of(x))], "", format_of(x))
-        return found[1] if found[0] == self._step else replace(found[1], behind=0)
+        return found[1] if found[0] == self._step else found[1].without_points()
 
     def note(self, x: Tensor, trail: Trail) -> None:
         if is_plain(x):

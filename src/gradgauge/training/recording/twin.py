@@ -106,12 +106,14 @@ class Twin(TorchDispatchMode):
         bit = 1 << self._places.setdefault(point.key, len(self._places))
         for x in made:
             trail = self.shadows.trail(x)
-            self.shadows.note(x, replace(trail, behind=trail.behind | bit))
+            self.shadows.note(x, replace(trail, behind=trail.behind | bit, nearest=bit))
 
     def described(self, point: Point, x: Tensor) -> Point:
         """Return the point with the history of the tensor that it sums up."""
         history = asdict(self.shadows.trail(x))
         history["line"] = point.line or history["line"]
+        if point.kind not in ("output", "loss"):  # Only the forward pass is traced so.
+            del history["nearest"]
         return replace(point, **history)
 
     def here(self) -> str:
