@@ -178,10 +178,9 @@ def require_saved(state: State, *names: str) -> None:
 
 
 def _with_gradients(params: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    grads: list[Any] = [param.grad for param in params]
-    if type(None) in map(type, grads):
+    grads = [grad for param in params if (grad := param.grad) is not None]
+    if len(grads) < len(params):
         params = [param for param in params if param.grad is not None]
-        grads = [grad for grad in grads if grad is not None]
     return params, grads
 
 
