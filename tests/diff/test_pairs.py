@@ -137,6 +137,42 @@ def test_autocast_is_the_same_formula_with_more_error_either_way_round(trusted):
     assert "blocks.0.qkv" in forward.summary
 
 
+def test_a_module_that_is_called_in_two_dtypes_may_have_the_error_of_the_coarser():
+    for name, narrow in (("a", False), ("b", True)):
+        torch.manual_seed(0)
+        generator, critic = torch.nn.Linear(8, 16), torch.nn.Linear(16, 1)
+        optimizer = torch.optim.SGD([*generator.parameters(), *critic.parameters()])
+        with gradgauge.record(name, steps=1):
+            with torch.autocast("cpu", enabled=narrow):
+                real, fake = critic(torch.randn(32, 16)), critic(generator(torch.randn(32, 8)))
+            (fake.float() - real.float()).square().mean().backward()
+            optimizer.step()
+    found = gradgauge.diff("a", "b")
+    assert found.status == 0, found
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "autocast"), [(("float32", "float64"), False), (("float32", "bfloat16"), True)]
+)
+def test_the_dtype_of_the_weights_explains_an_error(dtypes, autocast):
+    class Model(torch.nn.Sequential):
+        def forward(self, x):
+            return super().forward(x + torch.arange(16.0).mul(1e-3).sin().to(x))
+
+    for name in dtypes:
+        dtype = getattr(torch, name)
+        with gradgauge.record(name, steps=1):
+            torch.manual_seed(0)
+            layers = (torch.nn.Linear(16, 16), torch.nn.LayerNorm(16), torch.nn.Linear(16, 1))
+            model = Model(*layers).to(dtype)
+            optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+            with torch.autocast("cpu", enabled=autocast):
+                model(torch.randn(32, 16).to(dtype)).float().square().mean().backward()
+            optimizer.step()
+    found = gradgauge.diff(*dtypes)
+    assert found.status == 0, found
+
+
 def test_health(trusted, scripted):
     healthy, narrow = trusted("text").health, trusted("text", "bfloat16").health
     assert (healthy.without_gradient, healthy.never_move) == ([], [])

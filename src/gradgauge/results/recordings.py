@@ -108,6 +108,8 @@ class Point:
             error=math.hypot(self.error, other.error),
             behind=self.behind | other.behind,
             nearest=self.nearest | other.nearest,
+            work=max(self.work, other.work, key=UNIT_ROUNDOFFS.__getitem__),
+            leaf=max(self.leaf, other.leaf, key=UNIT_ROUNDOFFS.__getitem__),
         )
 
     def times(self, factor: float) -> "Point":

@@ -43,6 +43,7 @@ class StepPair:
         """`moving` are the parameters that either run ever changes."""
         self.a, self.b, self.gaps, self._moving = a, b, gaps, moving
         self._bits = [{key: 1 << n for n, key in enumerate(each.points)} for each in (a, b)]
+        self.in_float64 = [{p.work for p in each.of("weights")} == {"float64"} for each in (a, b)]
 
     def of(self, *kinds: Kind) -> list[Gap]:
         return [gap for (kind, _), gap in self.gaps.items() if kind in kinds]

@@ -57,11 +57,11 @@ def first_unexplained(pair: StepPair) -> tuple[Gap, int, float] | None:
     candidates = _comparable(pair, *kinds)
     updates = [] if _has_flipped(pair) else _comparable(pair, "update")
     for side in (0, 1):  # One update's error is a matter of luck, but not that of most.
-        if updates and median(_used(gap, side) for gap in updates) > 1:
-            candidates += [gap for gap in updates if _used(gap, side) > 1]
+        if updates and median(_used(pair, gap, side) for gap in updates) > 1:
+            candidates += [gap for gap in updates if _used(pair, gap, side) > 1]
     for gap in candidates:
-        for side in (side for side in (0, 1) if _used(gap, side) > 1):
-            return gap, side, _allowed(gap, side)
+        for side in (side for side in (0, 1) if _used(pair, gap, side) > 1):
+            return gap, side, _allowed(pair, gap, side)
     return None
 
 
@@ -87,16 +87,19 @@ def _sides(gap: Gap, side: int) -> tuple[Point, Point]:
     return (gap.b, gap.a) if side else (gap.a, gap.b)
 
 
-def _allowed(gap: Gap, side: int) -> float:
+def _allowed(pair: StepPair, gap: Gap, side: int) -> float:
     """Return the limit on a run's error, which follows from the other's and from their formats."""
     own, other = _sides(gap, side)
-    if other.work == "float64":  # It has no error to go by.
+    if pair.in_float64[1 - side]:  # It has no error to go by, even if a constant is narrower.
         return math.inf
     unit = UNIT_ROUNDOFFS[own.work]
     expected = relative_error(other) * max(unit / UNIT_ROUNDOFFS[other.work], 1)
     noise = max(expected, TYPICAL_SHARE * unit, Noise(torch.float32).share())
+    if own.kind == "update" and (weights := pair.gaps.get(("weights", own.name))):
+        held_in = UNIT_ROUNDOFFS[_sides(weights, side)[0].work]
+        noise = max(noise, TYPICAL_SHARE * held_in * own.facts["weights"] / own.size)
     return policy.TIMES_THE_BASELINE * norm_limit(len(own.values)) * noise
 
 
-def _used(gap: Gap, side: int) -> float:
-    return relative_error(_sides(gap, side)[0]) / _allowed(gap, side)
+def _used(pair: StepPair, gap: Gap, side: int) -> float:
+    return relative_error(_sides(gap, side)[0]) / _allowed(pair, gap, side)

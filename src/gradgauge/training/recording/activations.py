@@ -33,7 +33,7 @@ class _Seen:
 
     version: int
     point: Point
-    rows: Tensor  # The projections of each row.
+    projections: Tensor
     names: list[str] = field(default_factory=list)
 
 
@@ -81,8 +81,8 @@ class Activations:
             point = Point(kind, name, rows=len(x), digest=digest % DIGEST_MODULUS)
         else:
             if (seen := self._seen.get(x)) is None or seen.version != version(x):
-                point, rows, _ = self._summed(x)
-                seen = self._seen[x] = _Seen(version(x), point, rows)
+                point, projections, _ = self._summed(x)
+                seen = self._seen[x] = _Seen(version(x), point, projections)
                 if x.grad_fn is not None:
                     x.register_hook(self._guarded(lambda grad: self._take_gradient(seen, grad)))
             seen.names.append(name)
@@ -93,18 +93,23 @@ class Activations:
     def _summed(self, x: Tensor) -> tuple[Point, Tensor, Tensor]:
         exact = sketches.rows_of(self._twin.shadows.exact(x))
         size, error = sketches.size_and_error(exact, sketches.rows_of(x))
-        rows = sketches.projected(exact)
-        values = tuple(rows.sum(0).tolist())
-        return Point("output", "", "", values, len(rows), size=size, error=error), rows, exact
+        projections = sketches.projected(exact)
+        values = sketches.totals(projections)
+        point = Point("output", "", "", values, len(exact), size=size, error=error)
+        return point, projections, exact
 
     def _take_gradient(self, seen: _Seen, gradient: Tensor | None) -> None:
         if gradient is None or not _is_readable(gradient):
             return
-        point, rows, exact = self._summed(gradient)
+        point, projections, exact = self._summed(gradient)
         point = replace(self._twin.described(point, gradient), kind="flow")
         # Padding gets no gradient, so the sum over the other rows does not depend on its amount.
-        live = seen.rows[rows.any(1)]
-        part = Point("output", "", live=tuple(live.sum(0).tolist()), live_rows=len(live))
+        reached = projections[0] != 0
+        count = int(reached.count_nonzero())
+        live = seen.point.values
+        if count < len(reached):
+            live = sketches.totals(seen.projections.where(reached, 0))
+        part = Point("output", "", live=live, live_rows=count)
         for name in reversed(seen.names):
             self._twin.add(replace(point, name=name))
             if ("output", name) in self._twin.step.points:

@@ -70,11 +70,17 @@ def rows_of(x: Tensor) -> Tensor:
 
 
 def projected(rows: Tensor) -> Tensor:
-    """Return each row's projections, followed by their sizes. An infinity counts as 0."""
-    directions = _weights(rows.shape[1] * DIRECTIONS).view(-1, DIRECTIONS)
-    if not (found := rows @ directions).isfinite().all():
-        found = rows.nan_to_num(math.nan, 0, 0) @ directions
-    return torch.cat([found, found.abs()], 1)
+    """Return the rows' projections, in a column for each row. An infinity counts as 0."""
+    directions = _weights(rows.shape[1] * DIRECTIONS).view(-1, DIRECTIONS).t()
+    found = directions @ rows.t()
+    if not math.isfinite(found[0].sum()):
+        found = directions @ rows.nan_to_num(math.nan, 0, 0).t()
+    return found
+
+
+def totals(projections: Tensor) -> tuple[float, ...]:
+    """Return the sum of the projections onto each direction, and then the sums of their sizes."""
+    return *projections.sum(1).tolist(), *(float(each.abs().sum()) for each in projections)
 
 
 def size_and_error(exact: Tensor, real: Tensor) -> tuple[float, float]:
