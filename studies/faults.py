@@ -90,8 +90,8 @@ FAULTS = [
     _rmsprop("resuming derives the variance again", 'state.get("variance", derived)', "derived"),
     _rmsprop(
         "weight decay overwrites the gradients",
-        'grads = list(torch._foreach_add(grads, weights, alpha=group["weight_decay"]))',
-        'torch._foreach_add_(grads, weights, alpha=group["weight_decay"])',
+        'grads = each("add", grads, weights',
+        'grads = each("add_", grads, weights',
     ),
     Fault(
         "rmsprop",
@@ -224,7 +224,7 @@ FAULTS = [
     _sample(
         "all rows share one uniform number", "level = (1 - uniform)", "level = (1 - uniform[:1])"
     ),
-    _noise_mode("noise of the wrong sign", ".log_().neg_().log_().neg_()", ".log_().neg_().log_()"),
+    _noise_mode("noise of the wrong sign", ".div_(logs)", ".mul_(logs)"),
     _noise_mode(
         "uniform numbers of bfloat16 precision",
         "uniform = uniform_like(logits.shape, logits, generator)",

@@ -72,7 +72,6 @@ class Script:
             job |= {"stop": self.stop, "so_far": str(so_far), "complete": str(complete)}
             variables = (_autoload.ENVIRONMENT if self.device else {}) | janitor.mark
             child = Child([sys.executable, runner.__file__, json.dumps(job)], variables)
-            janitor.watch(child.pid)
             found, interrupted = list[Found](), False
             try:
                 while not child.has_ended(_POLL_SECONDS):
@@ -81,7 +80,7 @@ class Script:
                         warn(f"The {noun} is done, and the script goes on. Ctrl-C ends it.")
             except KeyboardInterrupt:
                 interrupted = True
-                janitor.watch(child.pid)  # It has started children since.
+                janitor.watch(child.pid)
                 (_terminate if terminated else _interrupt)(child)
             broke = "" if interrupted else _why_it_broke(child.returncode)
             found = found or [report(complete if complete.exists() else so_far, broke)]
