@@ -1,3 +1,4 @@
+import itertools
 import math
 from dataclasses import replace
 
@@ -68,6 +69,26 @@ def test_the_timer_batches_interleaves_and_keeps_set_up_off_the_clock(monkeypatc
         ("short", "long"),
         ("long", "short"),
     }
+
+
+@pytest.mark.parametrize(
+    ("steady", "seconds", "rounds"),
+    [
+        (1e-3, [1e-3], 7),
+        (1e-3, [1e-3, 5e-3, *[1e-3] * 58], 9),  # Nine rounds leave one outlier out.
+        (0.1, [0.02, 0.2], 10),  # A second for each is the most.
+        (0.02, [1e-3, 9e-3], 7),  # The interval is wide, but the faster one is known.
+    ],
+)
+def test_a_budget_is_stretched_while_a_ratio_is_too_noisy(steady, seconds, rounds):
+    def timer(readings):
+        made = timing.Timer(Prepared(lambda: None, reading=lambda: 0.01), open_device("cpu"))
+        made.call = replace(made.call, reading=itertools.cycle(readings).__next__)
+        return made
+
+    timers = {"steady": timer([steady]), "other": timer(seconds)}
+    timing.Budget(seconds=0)(timers)
+    assert [len(each.samples) for each in timers.values()] == [rounds] * 2
 
 
 @pytest.mark.parametrize(("count", "interval"), [(7, (1, 7)), (20, (6, 15)), (60, (22, 39))])

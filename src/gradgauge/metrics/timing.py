@@ -23,6 +23,10 @@ _WARM_UP_BELOW_SECONDS = 0.02
 # A call longer than this is too dear to make only for a rough time, so that counts as a sample.
 _SLOW_SECONDS = 0.1
 _FEWEST_FOR_A_MEAN = 10
+# An interval whose ends are further apart than this gives no single figure.
+WIDEST = 2.0
+# A smaller budget is stretched to this while a ratio is too noisy to show.
+_PATIENT_SECONDS = 1.0
 
 # Surrounds a run of the named variant, and records its exception.
 Guard = Callable[[str], AbstractContextManager[object]]
@@ -43,7 +47,10 @@ class Budget:
         order, shuffler, spent = list(timers), random.Random(0), 0.0
         for done in range(self.most):
             if done >= self.fewest and spent >= self.seconds * len(timers):
-                break
+                rounds = [each.samples for each in timers.values() if len(each.samples) >= done]
+                noisy = any(itertools.starmap(_too_noisy, itertools.combinations(rounds, 2)))
+                if not noisy or spent >= _PATIENT_SECONDS * len(timers):
+                    break
             shuffler.shuffle(order)
             for name in order:
                 timer = timers[name]
@@ -152,6 +159,13 @@ def median_interval(samples: list[float]) -> tuple[float, float, float]:
     ways = itertools.accumulate(math.comb(len(ordered), n) for n in range(len(ordered)))
     outside = max(sum(each / 2 ** len(ordered) < 0.025 for each in ways) - 1, 0)
     return statistics.median(ordered), ordered[outside], ordered[-1 - outside]
+
+
+def _too_noisy(first: list[float], second: list[float]) -> bool:
+    """Tell whether the rounds give neither a ratio nor the faster of the two."""
+    ratios = [a / b for a, b in zip(first, second, strict=False) if a > 0 and b > 0]
+    _, low, high = median_interval(ratios or [1.0])
+    return low <= 1 <= high and high > WIDEST * low
 
 
 def paired_ratios(samples: list[float], baseline: list[float]) -> list[float]:

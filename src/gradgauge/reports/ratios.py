@@ -4,10 +4,8 @@ import math
 from typing import Any, NamedTuple
 
 from gradgauge.metrics import figures
-from gradgauge.metrics.timing import Budget, median_interval
+from gradgauge.metrics.timing import WIDEST, Budget, median_interval
 
-# An interval whose ends are further apart than this gives no single figure.
-WIDEST = 2.0
 NOISY = "too noisy"
 
 

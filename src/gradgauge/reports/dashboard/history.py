@@ -15,10 +15,11 @@ from gradgauge.core.errors import UsageError
 from gradgauge.declarations.project import Project
 from gradgauge.metrics import figures
 from gradgauge.metrics.definitions import METRICS, TO_BASE, in_unit, label
+from gradgauge.metrics.timing import WIDEST
 from gradgauge.numerics.checks import WORST
 from gradgauge.reports.dashboard.revisions import Revision
 from gradgauge.reports.dashboard.steps import Step, noisy_steps
-from gradgauge.reports.ratios import NOISY, WIDEST, Ratio
+from gradgauge.reports.ratios import NOISY, Ratio
 from gradgauge.reports.summary import setting_label
 from gradgauge.results.comparison_files import METRIC as PAIRED
 
