@@ -172,7 +172,10 @@ def long_run(fault, scaler=None, steps=30):
             bad = (step, part) == (20, 0)
             loss = functional.softplus(y).sub(9 * (bad and fault == "log")).log().mean()
             loss = loss + (y * (not (bad and fault == "sqrt"))).square().sum().sqrt()
-            scaler.scale(loss).backward()
+            penalty = (model[0].weight * (not (bad and fault == "penalty"))).abs().sum()
+            scaler.scale(loss + penalty.sqrt() / 100).backward()
+        if step == 20 and fault == "clipping":
+            model[0].weight.grad /= 0
         scaler.step(optimizer)
         scaler.update()
     return model.state_dict()
@@ -180,7 +183,11 @@ def long_run(fault, scaler=None, steps=30):
 
 @pytest.mark.parametrize(
     ("fault", "culprit", "phase"),
-    [("log", "aten.log", "forward"), ("sqrt", "aten.mul", "backward")],
+    [
+        ("log", "aten.log", "forward"),
+        ("sqrt", "aten.mul", "backward"),
+        ("penalty", "aten.mul", "backward"),
+    ],
 )
 def test_the_first_bad_step_of_a_long_run_is_repeated(audited, fault, culprit, phase):
     plain = long_run(fault, steps=20), torch.rand(1)
@@ -190,6 +197,30 @@ def test_the_first_bad_step_of_a_long_run_is_repeated(audited, fault, culprit, p
     torch.testing.assert_close(watched, plain, rtol=0, atol=0, equal_nan=True)
     assert found.failures == [culprit]
     assert (found.results[0].site["step"], found.results[0].site["phase"]) == (20, phase)
+
+
+def test_a_loss_that_is_built_in_place_is_repeated_and_a_running_total_is_left_alone(audited):
+    model, seen = nn.Linear(4, 4), torch.zeros(())
+    optimizer = torch.optim.SGD(model.parameters())
+    with audited(until_nan=True) as found:
+        for step in range(1, 4):
+            y, parts, loss = model(torch.randn(2, 4)), torch.zeros(2), torch.zeros(())
+            parts[0] = (y * (step != 3)).square().sum()
+            parts[1] = model.bias.abs().sum()
+            loss += parts.sqrt().sum()
+            seen += torch.ones_like(loss)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    assert (found.failures, found.results[0].site["step"]) == (["aten.mul"], 3)
+    assert seen == 3
+
+
+def test_a_nan_that_does_not_come_again_is_not_blamed_on_a_kernel(tmp_path, capsys):
+    with library.audit(tmp_path, until_nan=True) as found:
+        long_run("clipping", steps=20)
+    assert found.failures == ["gradient"]
+    assert "--steps 20-20 audits all of that step" in " ".join(capsys.readouterr().err.split())
 
 
 def test_a_long_run_that_stays_finite_passes_despite_gradscalers_overflows(tmp_path, capsys):

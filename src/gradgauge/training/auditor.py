@@ -128,6 +128,10 @@ class Auditor(Watcher):
                 sentinel.repeat()
         except Exception as error:  # The script must go on.
             self._ledger.doubt(f"step {step} could not be repeated: {explain(error)}")
+        self._state.unseen = (
+            "code that was not repeated, or from an input that has been overwritten. "
+            f"--steps {step}-{step} audits all of that step"
+        )
         site = self.sites.here(stepping=False)
         if loss is not None:
             self._state.blame_loss(loss, site)

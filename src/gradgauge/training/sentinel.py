@@ -1,11 +1,12 @@
 """Watching a long run for NaN at almost no cost, and keeping what it takes to repeat a step.
 
 No operation within a module is looked at. The sentinel notes each call of an outermost module with
-its inputs and the generators' states, and the few functions that turn the outputs into a loss. It
-tests each loss after its backward pass, and the gradients before each optimizer step. The weights
-have not changed by then, so the noted calls give the same step again.
+its inputs and the generators' states, and the few functions that turn outputs and weights into a
+loss. It tests each loss after its backward pass, and the gradients before each optimizer step. The
+weights have not changed by then, so the noted calls give the same step again.
 """
 
+import re
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ from gradgauge.training.dispatching import Devices
 from gradgauge.training.sites import unwrapped
 
 _MOST_CALLS = 100_000  # Of one step. A script that never steps must not fill the memory.
+_IN_PLACE = re.compile(r"[a-z]\w*_|__(setitem|iadd|isub|imul|itruediv|idiv|ipow)__")
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class Sentinel(TorchFunctionMode):
 
         def given(x: Any) -> Any:
             if isinstance(x, Tensor) and x.grad_fn is not None:  # Its graph has been freed.
-                return x.detach().requires_grad_()
+                return x.detach().requires_grad_().clone()
             return made[x.number] if isinstance(x, _Result) else x
 
         try:
@@ -98,7 +100,8 @@ class Sentinel(TorchFunctionMode):
                 args, kwargs = map_leaves(given, noted.arguments)
                 casts = torch.autocast(kind, noted.autocast) if noted.autocast else ExitStack()
                 with torch.set_grad_enabled(noted.differentiates), casts:
-                    results = _tensors(noted.function(*args, **kwargs))
+                    value = noted.function(*args, **kwargs)
+                results = _tensors(args[:1] if value is None else value)
                 made |= dict(zip(noted.results, results, strict=False))
         finally:
             self._device.set_random_state(state)
@@ -108,9 +111,16 @@ class Sentinel(TorchFunctionMode):
                 buffer.detach().copy_(values)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        value = func(*args, **(kwargs or {}))
-        if not torch.compiler.is_compiling() and self._is_on and not self._depth:
-            self._note_if_trained(func, args, kwargs or {}, value)
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or not self._is_on or self._depth:
+            return func(*args, **kwargs)
+        target = args[0] if _IN_PLACE.fullmatch(getattr(func, "__name__", "")) and args else None
+        noted = args
+        others = (x.requires_grad or x in self._numbers for x in _tensors((args[1:], kwargs)))
+        if isinstance(target, Tensor) and target not in self._numbers and any(others):
+            noted = (target.clone(), *args[1:])  # A sum of losses must start from the same value.
+        value = func(*args, **kwargs)
+        self._note_if_trained(func, noted, kwargs, target if value is None else value)
         return value
 
     def _enter(self, module: nn.Module, args: Any) -> None:
@@ -170,10 +180,10 @@ class Sentinel(TorchFunctionMode):
         return returned
 
     def _note_if_trained(self, function: Any, args: Any, kwargs: Any, value: Any) -> None:
-        changes = value is None and getattr(function, "__name__", "") == "__setitem__"
-        if (changes or _tensors(value)) and any(
-            x in self._numbers for x in _tensors((args, kwargs))
-        ):
+        results, given = _tensors(value), _tensors((args, kwargs))
+        # A penalty on the weights starts from no module's output.
+        trained = any(x.grad_fn is not None for x in results)
+        if trained or (results and any(x in self._numbers for x in given)):
             self._note(function, args, kwargs, value, [])
 
     def _note(self, function: Any, args: Any, kwargs: Any, value: Any, state: list[Tensor]) -> None:

@@ -23,6 +23,7 @@ class TrainingState:
     def __init__(self, sites: Sites, tracker: NonFinite) -> None:
         self._sites, self._tracker = sites, tracker
         self.first = 1  # The first step that is watched.
+        self.unseen = UNSEEN  # Where a value comes from that no watched operation has made.
         # For each weight, how many elements were -inf when it was first seen. Those are a mask.
         self._masked: Any = WeakIdKeyDictionary()
 
@@ -44,7 +45,7 @@ class TrainingState:
         site = site._replace(phase="backward")
         if returned:  # As from torch.autograd.grad, which accumulates nothing.
             for gradient in _not_finite(returned):
-                self._tracker.blame("gradient", gradient, site, f"It comes from {UNSEEN}")
+                self._tracker.blame("gradient", gradient, site, f"It comes from {self.unseen}")
         else:
             self.check_gradients(leaves, site)
         return returned
@@ -52,14 +53,14 @@ class TrainingState:
     def blame_loss(self, loss: Tensor, site: Site) -> None:
         """Fail a loss that is not finite, unless a weight is the cause."""
         self.check_weights(site)
-        self._tracker.blame("loss", loss, site, f"It comes from {UNSEEN}")
+        self._tracker.blame("loss", loss, site, f"It comes from {self.unseen}")
 
     def check_gradients(self, weights: Iterable[Tensor], site: Site) -> None:
         """Fail the first of these weights' gradients that is not finite."""
         for weight in weights:
             for gradient in _not_finite([weight.grad]):
                 place = site._replace(module=self._sites.owner([weight]))
-                self._tracker.blame("gradient", gradient, place, f"It comes from {UNSEEN}")
+                self._tracker.blame("gradient", gradient, place, f"It comes from {self.unseen}")
 
     def check_weights(self, site: Site, optimizer: Any = None) -> None:
         """Fail the first weight that is not finite. `optimizer` is one that has just stepped."""
