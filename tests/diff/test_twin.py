@@ -157,6 +157,39 @@ def test_chance_is_no_difference(compared, noisy):
     assert compared(lambda b: loop(Around(noisy))).passed
 
 
+def test_chance_is_no_difference_before_a_layer_that_starts_at_zero(compared):
+    class Forked(Around):
+        def forward(self, x):
+            h = self.middle(self.first(x))
+            return self.last(h) + h
+
+    def run(b):
+        model = Forked(lambda x: functional.dropout(x.transpose(0, 1), 0.5).transpose(0, 1))
+        nn.init.zeros_(model.last.weight)
+        loop(model, parts=1 + b)
+
+    assert (found := compared(run)).status == 2, found
+
+
+def test_attention_gets_one_mask_whether_or_not_its_heads_are_folded_into_the_batch(compared):
+    def run(b):
+        attention = nn.MultiheadAttention(16, 4, 0.2, batch_first=True)
+        model = Around(lambda x: attention(x, x, x, need_weights=b))
+        model.attention = attention
+        loop(model, parts=1 + b)
+
+    assert (found := compared(run)).passed, found
+
+
+@pytest.mark.parametrize("axis", [1, 2, 3])
+def test_images_that_are_flipped_part_at_the_batch(compared, axis):
+    def run(b):
+        model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh())
+        loop(model, inputs=lambda: torch.randn(8, 3, 8, 8).flip([axis] * b))
+
+    assert (found := compared(run)).first.stage == "batch", found
+
+
 def test_noise_that_is_added_to_each_micro_batch_is_chance_too(compared):
     def run(b):
         model = Around(torch.tanh)

@@ -136,12 +136,15 @@ def _error_at(level: float, point: Point) -> float:
 
 def _relative_noise(a: Point, b: Point, level: float, exact: bool, carried: float) -> float:
     size = max(a.size, b.size)
-    # An error is scaled up only if it must be, since a large one grows less than in proportion.
-    coarse = [each for each in (a, b) if UNIT_ROUNDOFFS[each.work] >= level] or [a, b]
+    # An error is scaled up as little as can be, since a large one grows less than in proportion.
+    nearest = min(level, max(UNIT_ROUNDOFFS[each.work] for each in (a, b)))
+    coarse = [each for each in (a, b) if UNIT_ROUNDOFFS[each.work] >= nearest]
     own = ratio(max(_error_at(level, each) for each in coarse), size) if size else 0.0
     own = own if math.isfinite(own) else 0.0
     # Float64 has over twice the digits of float32, so it keeps twice as many as a real run does.
-    noise = own * min(own, 1) if exact else own * policy.TIMES_THE_BASELINE * carried
+    noise = own * min(own, 1)
+    if not exact:  # `carried` is in float32's roundings, and `own` has been scaled to the level.
+        noise = own * policy.TIMES_THE_BASELINE * max(carried * _FLOAT32 / level, 1)
     noise = max(noise, Noise(torch.float32).share(), TYPICAL_SHARE * level * policy.NORM_LIMIT)
     if a.kind in ("update", "change") and size:
         weights = max(a.facts.get("weights", 0), b.facts.get("weights", 0))

@@ -120,7 +120,7 @@ class StepPair:
         for source in reversed(list(earlier)):
             a, b = source.a, source.b
             free_of_padding = a.rows == b.rows or (a.live_rows and b.live_rows)
-            if free_of_padding and gap.a.nearest & self._bits[0][a.key]:
+            if free_of_padding and self._feeds(a, gap, 0):
                 gap = source
         return gap
 
@@ -150,8 +150,9 @@ class StepPair:
         for draw in (self.a, self.b)[side].of("draw"):
             own = self.gaps.get(draw.key)
             if self.is_behind(draw, gap, side) and not (own and not own.differs):
-                later = (g for g in self.of("output") if self.is_behind(draw, g, side))
-                found += [draw] * all(g.differs or not g.a.size for g in later)
+                # Its hash also differs with the padding, so the values that it goes into decide.
+                fed = [g for g in self.of("batch", "output") if self._feeds(draw, g, side)]
+                found += [draw] * (any(g.differs for g in fed) or not any(g.a.size for g in fed))
         return found
 
     def _by_chance(self, stage: Stage, gap: Gap) -> Origin:
@@ -168,6 +169,9 @@ class StepPair:
 
     def is_behind(self, point: Point, gap: Gap, side: int) -> bool:
         return bool((gap.a, gap.b)[side].behind & self._bits[side][point.key])
+
+    def _feeds(self, point: Point, gap: Gap, side: int) -> bool:
+        return bool((gap.a, gap.b)[side].nearest & self._bits[side][point.key])
 
     def _lasts(self, gap: Gap) -> bool:
         """Tell whether all that is computed from it differs too, if only by less than rounding."""

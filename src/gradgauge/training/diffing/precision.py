@@ -35,7 +35,7 @@ def error_ratio(pair: StepPair) -> float:
             for gap in _comparable(pair, kind)
             if (gap.a.error and gap.b.error) or gap.a.work != gap.b.work
         ]
-        found += [median(ratios)] if ratios else []
+        found += [math.exp(median(map(math.log, ratios)))] if ratios else []
     return max(found, key=lambda each: abs(math.log(each)))
 
 

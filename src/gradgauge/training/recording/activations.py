@@ -81,7 +81,7 @@ class Activations:
             point = Point(kind, name, rows=len(x), digest=digest % DIGEST_MODULUS)
         else:
             if (seen := self._seen.get(x)) is None or seen.version != version(x):
-                point, projections, _ = self._summed(x)
+                point, projections, _ = self._summed(x, by_place=kind == "batch" and x.dim() > 3)
                 seen = self._seen[x] = _Seen(version(x), point, projections)
                 if x.grad_fn is not None:
                     x.register_hook(self._guarded(lambda grad: self._take_gradient(seen, grad)))
@@ -90,10 +90,12 @@ class Activations:
         point = self._twin.described(point, x)
         self._twin.add(replace(point, line=point.line or self._twin.here()), [x])
 
-    def _summed(self, x: Tensor) -> tuple[Point, Tensor, Tensor]:
+    def _summed(self, x: Tensor, *, by_place: bool = False) -> tuple[Point, Tensor, Tensor]:
         exact = sketches.rows_of(self._twin.shadows.exact(x))
         size, error = sketches.size_and_error(exact, sketches.rows_of(x))
         projections = sketches.projected(exact)
+        if by_place:  # A plain sum over an image's rows would miss another order of its channels.
+            projections = sketches.weighted_by_place(projections, len(x))
         values = sketches.totals(projections)
         point = Point("output", "", "", values, len(exact), size=size, error=error)
         return point, projections, exact

@@ -15,6 +15,7 @@ so that the number of dropout calls does not decide which batches the script dra
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -65,20 +66,23 @@ class Draws:
 
     def mask(self, like: Tensor, keep: float) -> tuple[Tensor, Point]:
         """Return a dropout mask on the CPU, and a point whose digest says whose mask it is."""
-        shape, state, identity = like.shape, self._take_state(like), 0
+        state = self._take_state(like)
+        named: Sequence[tuple[object, int]] = ()
+        count, *shape = like.shape or (1,)
         if (rows := self._masks.get(state)) is None:
             self._number += 1
-            named = self._rows(shape[0] if shape else 1)
-            stream = self._step, self._number
+            named, stream = self._rows(count), (self._step, self._number)
             rows = torch.tensor([sketches.digest(key, stream) for key, _ in named], device="cpu")
             self._masks[state] = rows
-            identity = sum(sketches.digest(row, stream, shape[1:]) for row in named)
-        for axis, length in enumerate(shape[1:]):
+        if count > len(rows):  # Heads or tokens have been folded into the batch.
+            shape.insert(0, count // len(rows))
+        identity = sum(sketches.digest(row, self._step, self._number, shape) for row in named)
+        for axis, length in enumerate(shape):
             rows = rows[..., None] + sketches.keys(length, axis)
         mask = (sketches.scrambled(rows.clone()) >> 1) < int((keep - 0.5) * 2.0**63)
         facts = {"p": 1 - keep, "inside": 1.0}
         point = Point("draw", f"dropout {self._number}", facts=facts)
-        return mask.view(shape), replace(point, digest=identity % DIGEST_MODULUS)
+        return mask.view(like.shape), replace(point, digest=identity % DIGEST_MODULUS)
 
     def _take_state(self, like: Tensor) -> int:
         """Return a hash of the generator's state, and change that state."""
@@ -92,10 +96,10 @@ class Draws:
             shift_initial_seed(_SHIFT)
         return sketches.digest(state, like.shape)
 
-    def _rows(self, count: int) -> list[tuple[object, int]]:
-        """Name each row of a mask's first axis, which may hold several rows for each sample."""
+    def _rows(self, count: int) -> Sequence[tuple[object, int]]:
+        """Name the samples along a mask's first axis, or else its rows."""
         batch = self._batch
-        if batch is None or not batch.dim() or not batch.numel() or count % len(batch):
+        if batch is None or not batch.dim() or not batch.numel() or not count or count % len(batch):
             return [((self._passes, row), 0) for row in range(count)]
         if not self._samples:
             flat = batch.detach().reshape(len(batch), -1)
@@ -106,5 +110,4 @@ class Draws:
             for start, whole in zip(flat, sketches.digests_of_samples(batch), strict=True):
                 self._seen[key := sketches.digest(start)] += 1
                 self._samples.append((sketches.digest(key, self._seen[key]), whole))
-        parts = range(count // len(batch))
-        return [((key, part), whole) for key, whole in self._samples for part in parts]
+        return self._samples

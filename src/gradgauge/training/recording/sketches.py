@@ -78,6 +78,11 @@ def projected(rows: Tensor) -> Tensor:
     return found
 
 
+def weighted_by_place(projections: Tensor, samples: int) -> Tensor:
+    """Give each row a fixed weight for its place within its sample."""
+    return projections * _weights(projections.shape[1] // samples).repeat(samples)
+
+
 def totals(projections: Tensor) -> tuple[float, ...]:
     """Return the sum of the projections onto each direction, and then the sums of their sizes."""
     return *projections.sum(1).tolist(), *(float(each.abs().sum()) for each in projections)
