@@ -151,8 +151,10 @@ class StepPair:
             own = self.gaps.get(draw.key)
             if self.is_behind(draw, gap, side) and not (own and not own.differs):
                 # Its hash also differs with the padding, so the values that it goes into decide.
-                fed = [g for g in self.of("batch", "output") if self._feeds(draw, g, side)]
-                found += [draw] * (any(g.differs for g in fed) or not any(g.a.size for g in fed))
+                outputs = self.of("batch", "output")
+                later = [g for g in outputs if g.a.size and self.is_behind(draw, g, side)]
+                fed = [g for g in later if self._feeds(draw, g, side)]
+                found += [draw] * (any(g.differs for g in fed) or all(g.differs for g in later))
         return found
 
     def _by_chance(self, stage: Stage, gap: Gap) -> Origin:

@@ -90,7 +90,8 @@ def _sides(gap: Gap, side: int) -> tuple[Point, Point]:
 def _allowed(pair: StepPair, gap: Gap, side: int) -> float:
     """Return the limit on a run's error, which follows from the other's and from their formats."""
     own, other = _sides(gap, side)
-    if pair.in_float64[1 - side]:  # It has no error to go by, even if a constant is narrower.
+    # A run in float64 has no error to go by, even where a constant of it is narrower.
+    if other.work == "float64" or pair.in_float64[1 - side]:
         return math.inf
     unit = UNIT_ROUNDOFFS[own.work]
     expected = relative_error(other) * max(unit / UNIT_ROUNDOFFS[other.work], 1)
