@@ -6,7 +6,7 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
@@ -161,10 +161,14 @@ def median_interval(samples: list[float]) -> tuple[float, float, float]:
     return statistics.median(ordered), ordered[outside], ordered[-1 - outside]
 
 
+def ratios_by_round(first: Iterable[float], second: Iterable[float]) -> list[float]:
+    """Divide the samples of two variants that took turns, in each round that has both."""
+    return [a / b for a, b in zip(first, second, strict=False) if a > 0 and b > 0]
+
+
 def _too_noisy(first: list[float], second: list[float]) -> bool:
     """Tell whether the rounds give neither a ratio nor the faster of the two."""
-    ratios = [a / b for a, b in zip(first, second, strict=False) if a > 0 and b > 0]
-    _, low, high = median_interval(ratios or [1.0])
+    _, low, high = median_interval(ratios_by_round(first, second) or [1.0])
     return low <= 1 <= high and high > WIDEST * low
 
 

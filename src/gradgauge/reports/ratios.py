@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from gradgauge.metrics import figures
-from gradgauge.metrics.timing import WIDEST, Budget, median_interval
+from gradgauge.metrics.timing import WIDEST, Budget, median_interval, ratios_by_round
 
 NOISY = "too noisy"
 
@@ -26,8 +26,7 @@ class Ratio(NamedTuple):
 
         A disturbance that lasts for a round then cancels. Other tools' files have no rounds.
         """
-        rounds = zip(above.samples, below.samples, strict=False)
-        if len(ratios := [a / b for a, b in rounds if a > 0 and b > 0]) >= Budget.fewest:
+        if len(ratios := ratios_by_round(above.samples, below.samples)) >= Budget.fewest:
             return cls(*median_interval(ratios))
         return cls.of(*((case.time, case.low, case.high) for case in (above, below)))
 

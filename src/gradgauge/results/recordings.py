@@ -63,7 +63,7 @@ class Point:
         size: The norm of the twin's tensor.
         error: The norm of the difference between the real tensor and the twin's.
         behind: The points that it was computed from. Bit n stands for the step's n-th point.
-        nearest: Those of them that reach it past no other activation.
+        nearest: Those of them that feed it directly, with no other point in between.
         work: The coarsest format that was computed in on the way to it.
         leaf: The coarsest format among the values that the twin had to take as given.
         blur: The relative error that the twin has taken over from the real run.

@@ -88,7 +88,7 @@ class Sentinel(TorchFunctionMode):
 
         def given(x: Any) -> Any:
             if isinstance(x, Tensor) and x.grad_fn is not None:  # Its graph has been freed.
-                return x.detach().requires_grad_().clone()
+                return x.detach().requires_grad_().clone()  # A leaf refuses in-place calls.
             return made[x.number] if isinstance(x, _Result) else x
 
         try:

@@ -116,7 +116,11 @@ class Measurer:
         return Gap(a, b, distance, allowed, used, exact)
 
     def _drift_of(self, point: Point) -> float:
-        """A gain of the updates is a gain of the point's whole change, however small it now is."""
+        """Return the relative difference that the earlier, excused updates may cause here.
+
+        Updates that are off by a factor put the point's change since the first step off by that
+        factor. The change can be as large as the point has ever been, even if it is now small.
+        """
         if point.kind in _FREE_OF_THE_WEIGHTS or not 0 < point.size < math.inf:
             return 0.0
         largest = self._largest[point.key] = max(self._largest.get(point.key, 0), point.size)
@@ -137,8 +141,8 @@ def _error_at(level: float, point: Point) -> float:
 def _relative_noise(a: Point, b: Point, level: float, exact: bool, carried: float) -> float:
     size = max(a.size, b.size)
     # An error is scaled up as little as can be, since a large one grows less than in proportion.
-    nearest = min(level, max(UNIT_ROUNDOFFS[each.work] for each in (a, b)))
-    coarse = [each for each in (a, b) if UNIT_ROUNDOFFS[each.work] >= nearest]
+    least = min(level, max(UNIT_ROUNDOFFS[each.work] for each in (a, b)))
+    coarse = [each for each in (a, b) if UNIT_ROUNDOFFS[each.work] >= least]
     own = ratio(max(_error_at(level, each) for each in coarse), size) if size else 0.0
     own = own if math.isfinite(own) else 0.0
     # Float64 has over twice the digits of float32, so it keeps twice as many as a real run does.

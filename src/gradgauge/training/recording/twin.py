@@ -112,7 +112,7 @@ class Twin(TorchDispatchMode):
         """Return the point with the history of the tensor that it sums up."""
         history = asdict(self.shadows.trail(x))
         history["line"] = point.line or history["line"]
-        if point.kind not in ("batch", "output", "loss"):  # Only the forward pass is traced so.
+        if point.kind not in ("batch", "output", "loss"):  # Only these are followed back.
             del history["nearest"]
         return replace(point, **history)
 
